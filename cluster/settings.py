@@ -32,6 +32,11 @@ from workers.verifiers.backends import BACKENDS
 FORMAT_VERSION = 1
 MOST_REPLICAS = 1024
 API_KEY_VARIABLES = "DCUT_API_KEY", "VLLM_API_KEY"
+# The settings that a pool of each role replaces, and the pool's key for each.
+_REPLACED = {
+    "verifier": {"verifiers": "min_replicas", "tensor_parallel_size": "tensor_parallel_size"},
+    "drafter": {"drafter": "drafter", "drafters": "min_replicas"},
+}
 
 Replicas = Annotated[int, Field(ge=1, le=MOST_REPLICAS)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -136,14 +141,14 @@ class Settings(_Section):
     max_step_ms: Annotated[float, Field(gt=0)] | None = None
     """Keep steps shorter than this, by verifying fewer drafts and prefilling in smaller chunks."""
     draft_ahead: bool = False
-    """Have a drafter with a device of its own draft on while a small batch is verified."""
+    """Keep drafting while a small batch is verified. The drafter needs a device of its own."""
     draft_repair: bool = False
     """Offer the rest of a rejected draft again, mended."""
     draft_window: bool = True
     """Have model drafters attend to a window of a long request, as wide as pays."""
     acceptance: Literal["keyed", "rejection"] = "keyed"
-    """How a model drafter's samples are accepted. Rejection keeps the distribution, but not the
-    text for a seed."""
+    """How a model drafter's samples are accepted. With keyed, a seed gives the text of plain
+    decoding. With rejection, only the distribution is the same."""
 
     verifiers: Replicas = 1
     """Replicas in the verifier pool."""
@@ -184,7 +189,7 @@ class Settings(_Section):
     max_num_seqs: PositiveInt = 256
     """The most requests that a verifier runs at once."""
     max_num_batched_tokens: PositiveInt | None = None
-    """The most prompt tokens and anchors in a step. By default, 256 on a CPU, 2048 on a GPU."""
+    """The most tokens in a step, not counting drafts. By default, 256 on a CPU, 2048 on a GPU."""
     kv_cache_memory_bytes: Annotated[ByteSize, Field(gt=0)] | None = None
     """The size of each worker's cache, such as 4GiB. By default, it follows from the memory."""
     enable_prefix_caching: bool = True
@@ -192,7 +197,7 @@ class Settings(_Section):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of a GPU's memory to use."""
     cache_dir: Path | None = None
-    """Where measured cost tables are kept. By default, ~/.cache/dcut."""
+    """Where measured cost tables are kept. By default, dcut in XDG_CACHE_HOME or ~/.cache."""
     trace: Path | None = None
     """A folder in which to record every step, on the controller's node."""
 
@@ -250,6 +255,16 @@ class Settings(_Section):
                 raise ValueError(
                     f"The pool {name} is beside {pool.beside}, which is no verifier pool"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _pools_overrule_nothing(self) -> Self:
+        for name, pool in self.pools.items():
+            for key, instead in _REPLACED["drafter" if pool.drafter else "verifier"].items():
+                if getattr(self, key) != Settings.model_fields[key].default:
+                    raise ValueError(
+                        f"'{key}' has no effect beside the pool {name}. Set that pool's {instead}"
+                    )
         return self
 
     @property

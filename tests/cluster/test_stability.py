@@ -33,11 +33,13 @@ def names(cell):
     return set(re.findall("`([^`]+)`", cell))
 
 
-def test_a_config_of_version_1_opens_whole():
-    stored = yaml.safe_load((SAMPLES / "config-v1.yaml").read_text())
-    settings = Settings.load(SAMPLES / "config-v1.yaml", {})
+@pytest.mark.parametrize("sample", ["config-v1.yaml", "config-pools-v1.yaml"])
+def test_a_config_of_version_1_opens_whole(sample):
+    settings = Settings.load(SAMPLES / sample, {})
     read = settings.model_dump(mode="json", exclude_unset=True)
-    assert read | {"api_key": settings.api_key.get_secret_value()} == stored
+    if settings.api_key:
+        read["api_key"] = settings.api_key.get_secret_value()
+    assert read == yaml.safe_load((SAMPLES / sample).read_text())
 
 
 def test_a_cost_table_of_version_1_opens_whole():
@@ -79,13 +81,13 @@ def test_the_listed_flags_are_the_commands(command):
     listed = {names(row[0]).pop(): row[2] for row in rows("stability.md", "Commands")[1:]}
     assert listed.keys() == COMMANDS.keys()
     options = [p for p in COMMANDS[command].params if p.param_type_name == "option"]
-    own = [
-        p
-        for p in options
-        if "settings" not in listed[command] or p.name not in Settings.model_fields
-    ]
-    assert all(names(listed[command]) & {*p.opts, *p.secondary_opts} for p in own)
-    assert names(listed[command]) <= {flag for p in options for flag in p.opts + p.secondary_opts}
+    flags, _, excepted = listed[command].partition(" except ")
+    promised = names(flags)
+    if "settings" in flags:
+        of_settings = (p for p in COMMANDS["serve"].params if p.name in Settings.model_fields)
+        promised |= {p.opts[0] for p in of_settings if p.name != "model"} - names(excepted)
+    assert all(promised & {*p.opts, *p.secondary_opts} for p in options)
+    assert promised <= {flag for p in options for flag in p.opts + p.secondary_opts}
 
 
 def test_the_listed_keys_are_the_settings():

@@ -1,4 +1,4 @@
-# Every key of version 1. Those that can be are set to something other than their default.
+# Every key of version 1 but pools. Those that can be are set to something other than their default.
 version: 1
 model: Qwen/Qwen3-8B
 served_model_name: qwen
@@ -16,9 +16,6 @@ acceptance: keyed
 verifiers: 2
 drafters: 3
 tensor_parallel_size: 4
-pools:
-  h20: {accelerator_type: H20, tensor_parallel_size: 2, min_replicas: 2, max_replicas: 8}
-  blocks: {drafter: z-lab/Qwen3-8B-DFlash-b16, beside: h20}
 gateways: 2
 upscale_delay_s: 5
 downscale_delay_s: 300
