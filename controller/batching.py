@@ -19,7 +19,7 @@ class Job:
     admitted: float | None = None  # to a batch, for the first time
     to_prefill: int = 0  # tokens that its verifier has yet to read before it can decode
     form: float = 0.0  # how well its latest drafts did; 0 is middling
-    strikes: int = 0  # failures that it was present at, since its last token
+    strikes: int = 0  # failures that it was present at, since it last decoded
     busy: bool = False  # whether it is in a step that is under way
     dropped: bool = False  # whether its client has gone
     expected_hit: int = 0  # tokens that its verifier probably has cached
@@ -184,7 +184,9 @@ class Batcher:
         for request, tokens in verdict.emitted.items():
             if job := self.running.get(request):
                 job.tokens += tokens
-                job.to_prefill = job.strikes = 0
+                job.to_prefill = 0
+                if request in verified:  # the token after a prefill proves nothing about decoding
+                    job.strikes = 0
                 reason = job.request.finish_reason(len(job.tokens), tokens[-1])
                 output = Output(
                     request, tokens, reason, cached_tokens=job.cached_tokens or 0,

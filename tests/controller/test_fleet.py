@@ -23,12 +23,13 @@ def expected(target):
 
 
 @pytest.mark.parametrize("deadly", [True, False], ids=["kills its verifier", "only raises"])
-def test_a_poisonous_request_fails_alone(target, deadly):
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_a_poisonous_request_fails_alone(target, deadly, phase):
     engine = Engine(target, replicas=4 if deadly else 1)
     for port in engine.verifiers:
 
         async def step(batch, port=port, step=port.step):
-            if "poison" in batch.prefill:
+            if "poison" in getattr(batch, phase):
                 port.failure = WorkerLostError() if deadly else None
                 raise port.failure or ValueError("a bug")
             return await step(batch)
