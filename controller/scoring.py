@@ -1,7 +1,7 @@
 """Merges a step's drafts and scores them, so that all of them can compete for one budget."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -56,7 +56,7 @@ class Scorer:
     def score(self, drafts: Mapping[str, Drafts], sampled: Bools, form: Floats) -> Candidates:
         """For each request, `sampled` says whether its temperature is above zero, and `form` how
         well its latest drafts did."""
-        drafts = {name: part for name, part in drafts.items() if len(part.forest)}
+        drafts = {name: _finite(part) for name, part in drafts.items() if len(part.forest)}
         forest, places = merge([part.forest for part in drafts.values()])
         siblings = forest.siblings()
         claims = np.zeros((len(drafts), len(forest)))
@@ -85,6 +85,16 @@ class Scorer:
         for name, proposal in candidates.proposals.items():
             own = tested[proposal.nodes]
             self._calibrators[name].learn(proposal.evidence[own], right[proposal.nodes][own])
+
+
+def _finite(drafts: Drafts) -> Drafts:
+    """One request's overflow in a model must not reach a calibrator, which would never recover."""
+    if np.isfinite(drafts.confidence.sum() + drafts.signals.sum()):
+        return drafts
+    confidence, signals = (
+        np.where(np.isfinite(x), x, 0) for x in (drafts.confidence, drafts.signals)
+    )
+    return replace(drafts, confidence=confidence, signals=signals)
 
 
 def _evidence(

@@ -1,6 +1,9 @@
 import numpy as np
 
 from controller.calibration import Calibrator, logit
+from controller.drafts import Node, to_drafts
+from controller.forest import ANCHOR
+from controller.scoring import Scorer
 
 
 def teach(calibrator, truth, steps, random):
@@ -25,3 +28,12 @@ def test_it_recovers_after_a_drafter_was_always_wrong():
     calibrator, random = Calibrator(2), np.random.default_rng(0)
     assert teach(calibrator, np.zeros_like, 300, random) < 0.02
     assert teach(calibrator, lambda claimed: claimed, 300, random) < 0.05
+
+
+def test_a_draft_that_is_not_a_number_spoils_no_later_score():
+    scorer, request = Scorer(), (np.zeros(1, bool), np.zeros(1))
+    for confidence, signal in (np.nan, 0.0), (0.5, np.inf), (0.5, 0.0):
+        drafts = to_drafts([[Node(ANCHOR, 7, confidence, (signal,))]])
+        candidates = scorer.score({"d": drafts}, *request)
+        assert 0 < candidates.survival[0] < 1
+        scorer.learn(candidates, np.ones(1, bool), np.ones(1, bool))
