@@ -29,7 +29,12 @@ class RemoteWorker:
         self.channel, self._timeout = Channel(address), timeout
 
     async def reset(self) -> None:
-        await self.call("reset")
+        """A worker that cannot even do this counts as lost, and so is replaced."""
+        try:
+            await self.call("reset")
+        except Exception as error:
+            self.channel.close(f"it could not be reset: {error}")
+            raise WorkerLostError(str(error)) from error
 
     async def step(self, batch: Batch) -> Verdict:
         verdict: Verdict = await self.call("step", batch)

@@ -6,6 +6,7 @@ and submits them all again.
 
 import asyncio
 import itertools
+import logging
 import time
 import uuid
 from collections import deque
@@ -16,6 +17,8 @@ from cluster.gateway.errors import ApiError
 from controller.leases import LeaseLostError
 from controller.messages import Event, Finished, Output, Request
 from controller.ports import ControllerLostError, ControllerPort
+
+logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.25
 
@@ -56,6 +59,11 @@ class ControllerLink:
                 self._to_submit[:0] = self._streams.values()
                 self._streams.clear()
                 self._changed.set()
+            except* Exception:  # they are not sent again, since one of them may be the cause
+                logger.exception("The line to the controller failed, and is opened anew.")
+                while self._streams:
+                    failure = Output("", error="The gateway failed. See the server's log.")
+                    self._streams.popitem()[1].deliver(failure)
             lost_since = lost_since or time.monotonic()
             while self._to_submit and time.monotonic() - lost_since > self._patience:
                 failure = Output("", error="The controller is not available.", status=503)

@@ -4,6 +4,8 @@ from dataclasses import replace
 import pytest
 
 from cluster.channel import Channel, Listener, PeerLostError
+from cluster.ports import RemoteWorker
+from controller.ports import WorkerLostError
 
 
 class LibraryError(Exception):
@@ -56,3 +58,11 @@ async def test_a_timeout_fails_the_channel(channel):
         await channel.call("echo", 1, 600, timeout=0.01)
     with pytest.raises(PeerLostError):
         await channel.call("echo", 1)
+
+
+@connected
+async def test_a_worker_that_cannot_be_reset_is_lost(channel):
+    worker = RemoteWorker(channel.address, timeout=600)  # its listener has no such method
+    with pytest.raises(WorkerLostError):
+        await worker.reset()
+    assert worker.channel.failed

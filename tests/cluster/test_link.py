@@ -56,3 +56,22 @@ def test_streams_outlive_the_controller(target, near_target):
 
     assert asyncio.run(scenario()) == Engine(target, policy="off").run(requests)
     assert controller.deaths >= 2
+
+
+def test_an_unforeseen_error_fails_the_requests_under_way_and_no_later_one(target):
+    class Faulty(Mortal):
+        async def update(self, lease, submit, *rest):
+            if any(request.tokens == (1,) for request in submit):
+                raise KeyError("a bug")
+            await super().update(lease, submit, *rest)
+
+    async def scenario():
+        link, outputs = ControllerLink(Faulty(Engine(target))), asyncio.Queue()
+        running = asyncio.create_task(link.run())
+        link.submit(Request("a", (1,), 2), outputs.put_nowait)
+        assert "gateway failed" in (await outputs.get()).error
+        link.submit(Request("b", (2,), 2), outputs.put_nowait)
+        assert list((await outputs.get()).tokens) == list(tiny.greedy(target, (2,), 1))
+        running.cancel()
+
+    asyncio.run(scenario())
