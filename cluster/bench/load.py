@@ -47,9 +47,11 @@ async def run_load(
 
         async def ask(index: int, prompt: str) -> Timing:
             async with slots:
-                return await _chat(
-                    http, prompt, {"seed": index, "cache_salt": uuid.uuid4().hex} | options
-                )
+                own = {"seed": index, "cache_salt": uuid.uuid4().hex}
+                try:
+                    return await _chat(http, prompt, own | options)
+                except (httpx.HTTPError, ValueError) as error:
+                    raise _failure(prompt, f"The server's answer broke off: {error!r}") from error
 
         started = time.perf_counter()
         timings = await asyncio.gather(*(ask(*numbered) for numbered in enumerate(prompts)))
@@ -65,13 +67,13 @@ async def _chat(http: httpx.AsyncClient, prompt: str, options: dict[str, Any]) -
     started, first, text, tokens = time.perf_counter(), None, "", 0
     async with http.stream("POST", "/v1/chat/completions", json=body | options) as response:
         if response.is_error:
-            raise _refusal(prompt, json.loads(await response.aread()))
+            raise _failure(prompt, json.loads(await response.aread())["error"]["message"])
         async for line in response.aiter_lines():
             if not line.startswith("data: {"):
                 continue
             chunk = json.loads(line.removeprefix("data: "))
             if "error" in chunk:
-                raise _refusal(prompt, chunk)
+                raise _failure(prompt, chunk["error"]["message"])
             for delta in (choice["delta"] for choice in chunk["choices"]):
                 text += (delta.get("reasoning_content") or "") + (delta.get("content") or "")
             tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
@@ -81,7 +83,5 @@ async def _chat(http: httpx.AsyncClient, prompt: str, options: dict[str, Any]) -
     return Timing(text, tokens, first or end, end)
 
 
-def _refusal(prompt: str, body: dict[str, Any]) -> StartupError:
-    return StartupError(
-        f"The prompt that begins {prompt[:40]!r} failed. {body['error']['message']}"
-    )
+def _failure(prompt: str, reason: str) -> StartupError:
+    return StartupError(f"The prompt that begins {prompt[:40]!r} failed. {reason}")

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class Benchmark:
     @property
     def conditions(self) -> dict[str, Any]:
         return {
+            "software": f"dcut {version('dcut')}",  # which also fixes the settings' defaults
             "settings": self.settings.model_dump(
                 mode="json", exclude_defaults=True, exclude={"trace", "api_key"}
             ),
@@ -50,7 +52,8 @@ class Benchmark:
         return chosen.policy, chosen.draft_length
 
     def warm_up(self, server: Server) -> None:
-        prompts, options = ["Count from one to twenty."], {"max_tokens": 16}
+        prompts = ["Count from one to twenty."]
+        options = {"max_tokens": 16, "temperature": self.temperature}
         asyncio.run(run_load(server.url, prompts, 1, options, api_key(self.settings)))
 
     def run(self, server: Server, trial: Trial) -> Run:

@@ -1,5 +1,8 @@
+import asyncio
+
 import pytest
 
+from cluster.bench.load import run_load
 from cluster.bench.results import append_run, read_runs, summarise
 from cluster.bench.workload import read_workload
 from tests.support.runs import run
@@ -46,3 +49,12 @@ def test_results_survive_a_cut_off_write(tmp_path):
     append_run(path := tmp_path / "r.jsonl", run("off", 0, 10))
     path.write_bytes(path.read_bytes() + path.read_bytes()[:50])
     assert read_runs(path) == [run("off", 0, 10)]
+
+
+def test_a_server_that_hangs_up_is_reported():
+    async def scenario():
+        async with await asyncio.start_server(lambda _, w: w.close(), "127.0.0.1") as server:
+            await run_load(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", ["Hi"], 1, {})
+
+    with pytest.raises(StartupError, match=r"'Hi' failed\. The server's answer broke off"):
+        asyncio.run(scenario())
