@@ -55,6 +55,7 @@ def private_environment() -> Iterator[None]:
         defaults = {
             "XDG_CACHE_HOME": str(home / ".cache"),
             "XDG_CONFIG_HOME": str(home / ".config"),
+            "TRITON_HOME": str(home),  # or its kernels are compiled at every start
             "PYTHONUSERBASE": str(home / ".local"),
             "RAY_AUTH_TOKEN": _TOKEN,
         }

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import httpx
 import typer
 
+from cluster.gateway.access import is_loopback
 from cluster.settings import API_KEY_VARIABLES
 from workers.errors import StartupError
 
@@ -36,9 +37,12 @@ class Remote:
         self, method: str, path: str, body: Any, timeout: float | None
     ) -> Iterator[httpx.Response]:
         try:
-            with httpx.stream(
-                method, self._url + path, json=body, headers=self._headers, timeout=timeout
-            ) as response:
+            # A proxy would see the key, and has a loopback of its own.
+            proxied = not is_loopback(httpx.URL(self._url).host)
+            with (
+                httpx.Client(headers=self._headers, timeout=timeout, trust_env=proxied) as http,
+                http.stream(method, self._url + path, json=body) as response,
+            ):
                 if response.is_error:
                     _checked(json.loads(response.read()))
                 yield response.raise_for_status()

@@ -13,7 +13,7 @@ from cluster.settings import API_KEY_VARIABLES, Settings
 
 logger = logging.getLogger(__name__)
 
-_OPEN = "/health", "/metrics"
+_OPEN = "/health", "/ping", "/metrics"
 NO_KEY = "Anyone who can reach it can use and resize it. Set --api-key or DCUT_API_KEY."
 
 

@@ -13,7 +13,10 @@ from cluster.gateway.link import ControllerLink
 from cluster.gateway.prompts import Prompter
 from cluster.gateway.schemas import Body, Conversation, TokenIds
 from cluster.gateway.transport import read_body
+from cluster.gateway.unsupported import refuse_unsupported
 from workers.checkpoint import Checkpoint
+
+_OVERRIDES = {"chat_template", "documents", "functions"}  # which would change the tokens
 
 
 class _Tokenize(Body):
@@ -32,9 +35,11 @@ def tokenizing(checkpoint: Checkpoint, prompter: Prompter, link: ControllerLink)
     @router.post("/tokenize")
     async def tokenize(http: Request) -> Response:
         body = _Tokenize.parse(raw := await read_body(http))
+        extra = body.model_extra or {}
+        refuse_unsupported({name: extra[name] for name in extra.keys() & _OVERRIDES}, ())
         if body.prompt is not None:
             prompt = await prompter.encode(body.prompt, limits.TOKENIZED, body.add_special_tokens)
-        elif "messages" in (body.model_extra or {}):
+        elif "messages" in extra:
             prompt = await prompter.chat(Conversation.parse(raw), limits.TOKENIZED)
         else:
             raise ApiError("prompt: give a prompt or messages.", "prompt")

@@ -259,4 +259,6 @@ def test_the_tokenizers_routes(client, target):
     assert tokens == reference.encode(text)
     assert client.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
     assert client.http.post("/detokenize", json={"tokens": [10**20]}).status_code == 400
+    own = {"messages": [{"role": "user", "content": text}], "chat_template": "{{ messages }}"}
+    assert client.http.post("/tokenize", json=own).json()["error"]["param"] == "chat_template"
     assert client.http.get("/tokenizer_info").json()["eos_token"] == reference.eos_token
