@@ -134,7 +134,7 @@ class VerifierInfo:
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass. Requests are listed oldest first, and the youngest is preempted first."""
+    """One step. Requests are listed oldest first, and the youngest is preempted first."""
 
     release: tuple[str, ...] = ()
     admit: tuple[Request, ...] = ()

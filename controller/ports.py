@@ -1,4 +1,4 @@
-"""How the parts reach each other. Ray actors and in-process objects both fit behind these."""
+"""How the parts reach each other. Other processes and in-process objects both fit behind these."""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -13,7 +13,7 @@ auth:
 
 file_mounts:
   ~/dcut: .
-rsync_exclude: [.git, .venv, __pycache__, ".*_cache", .hypothesis, "*.egg-info"]
+rsync_exclude: [.git, ".venv*", build, dist, __pycache__, ".*_cache", .hypothesis, "*.egg-info"]
 
 setup_commands:
   - make -C ~/dcut install

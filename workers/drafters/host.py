@@ -12,7 +12,7 @@ from workers.drafters.protocol import Drafter, Prompt
 from workers.features import FeatureQuery, Features
 
 _NO_TOKENS = np.zeros(0, np.int64)
-_STEP_POSITIONS = 64  # more than a step accepts, so a request that is up to date stays so
+_STEP_POSITIONS = 64  # more than nearly any step accepts, so an up-to-date request stays so
 
 
 class DrafterHost:

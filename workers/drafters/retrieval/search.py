@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from controller.forest import Ints
-from workers.drafters.matching import LONGEST_MATCH, find_matches
+from workers.drafters.matching import find_matches
 from workers.drafters.retrieval.spec import RetrievalOptions
 from workers.weights import MappedMatrix
 
@@ -32,7 +32,7 @@ class Search:
             similarity = self._similarity(contexts[:anchor], contexts[anchor])
             return list(self._semantic(tokens, similarity, [int(tokens[-1])]).values())
         similarity = self._similarity(contexts[ends], contexts[anchor])
-        score = similarity + _LENGTH_WEIGHT * np.log(np.minimum(lengths, LONGEST_MATCH))
+        score = similarity + _LENGTH_WEIGHT * np.log(lengths)
         ranked = np.argsort(score, kind="stable")[::-1]
         _, firsts = np.unique(tokens[ends[ranked] + 1], return_index=True)
         best = ranked[np.sort(firsts)][: max(self._options.copies, 1)]

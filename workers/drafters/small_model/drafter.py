@@ -17,7 +17,7 @@ from workers.runtime.layout import Span
 from workers.runtime.model import Model
 
 _CATCH_UP_TOKENS = 512  # for one call, so that a long prompt holds up no step for long
-_STEP_TOKENS = 12  # that a request is always allowed, which is more than a step brings
+_STEP_TOKENS = 12  # that a request is always allowed, which is more than most steps bring
 _LEAST_RUNNER_UP = 0.02  # survival
 
 
