@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from ctypes.util import find_library
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from workers.checkpoint import Checkpoint
 
 CONTEXT = 1024  # tokens for each request
 _START_SECONDS = 900
-_DRAFT_MODEL_CLIENTS = 8  # beyond which it only falls further behind plain decoding, at length
+_FEW_CLIENTS = 8  # beyond which some drafts only fall further behind plain decoding, at length
 _VLLM_ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_KVCACHE_SPACE": "3",
@@ -104,8 +105,8 @@ def llama_cpp(
     models = {f"draft {n}, p ≥ {p}": model(n, p) for n, p in ((3, 0.0), (8, 0.7))}
     return [
         Contender("llama.cpp", command, plain),
-        Contender("llama.cpp n-gram", command, ngrams),
-        Contender("llama.cpp draft model", command, models, most_clients=_DRAFT_MODEL_CLIENTS),
+        Contender("llama.cpp n-gram", command, ngrams, most_clients=_FEW_CLIENTS),
+        Contender("llama.cpp draft model", command, models, most_clients=_FEW_CLIENTS),
     ]
 
 
@@ -117,8 +118,11 @@ def vllm(python: Path, target: Checkpoint, draft: Checkpoint) -> list[Contender]
     command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--model", target.name]
     command += ["--max-model-len", str(CONTEXT)]
     full, half = ([*command, "--dtype", dtype] for dtype in ("float32", "bfloat16"))
-    openmp = python.absolute().parent.parent / "lib/libiomp5.so"  # Intel's, as vLLM advises
-    environment = _VLLM_ENVIRONMENT | ({"LD_PRELOAD": str(openmp)} if openmp.exists() else {})
+    # vLLM advises preloading TCMalloc and Intel's OpenMP.
+    if not (tcmalloc := find_library("tcmalloc_minimal")):
+        raise SystemExit("vLLM is slower without TCMalloc. Install libtcmalloc-minimal4.")
+    openmp = python.absolute().parent.parent.glob("lib/libiomp5.so")
+    environment = _VLLM_ENVIRONMENT | {"LD_PRELOAD": ":".join([tcmalloc, *map(str, openmp)])}
     plain = {"eager": ["--enforce-eager"], "compiled": []}
     ngrams = {
         f"match {least} to 5, draft {length}": speculate(
@@ -130,6 +134,6 @@ def vllm(python: Path, target: Checkpoint, draft: Checkpoint) -> list[Contender]
     return [
         Contender("vLLM", full, plain, environment),
         Contender("vLLM n-gram", full, ngrams, environment),
-        Contender("vLLM draft model", full, models, environment, _DRAFT_MODEL_CLIENTS),
+        Contender("vLLM draft model", full, models, environment, _FEW_CLIENTS),
         Contender("vLLM, bfloat16", half, {"compiled": []} | ngrams, environment),
     ]
