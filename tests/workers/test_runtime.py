@@ -12,7 +12,7 @@ from workers.checkpoint import Checkpoint
 from workers.errors import StartupError
 from workers.kernels.cpu import simd
 from workers.runtime.cache import PagedCache
-from workers.runtime.cpu_layers import PackedLinear, Precision
+from workers.runtime.cpu_layers import GatedMlp, PackedLinear, Precision
 from workers.runtime.device import Device
 from workers.runtime.layout import ROOT, Layout, Span
 from workers.runtime.model import Model
@@ -98,6 +98,22 @@ def test_a_packed_product_rounds_its_inputs_only_if_asked(rounds, rows):
     product = PackedLinear(weight, bias, Precision(torch.bfloat16, rounds))
     wanted = (x.bfloat16() if rounds else x).double() @ weight.double().T + bias
     torch.testing.assert_close(product(x).double(), wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("rows", [0, 1, 13, 101])
+def test_a_gated_mlp_of_any_width_is_shared_out_whole(rows, threads, monkeypatch):
+    monkeypatch.setattr("numba.get_num_threads", lambda: threads)
+    torch.manual_seed(rows)
+    gate, up, down, x = (
+        torch.randn(71, 38),
+        torch.randn(71, 38),
+        torch.randn(38, 71),
+        torch.randn(rows, 38),
+    )
+    mlp = GatedMlp(torch.cat([gate, up]), down, Precision(torch.float32))
+    wanted = (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+    torch.testing.assert_close(mlp(x), wanted, atol=1e-3, rtol=1e-5)
 
 
 def test_weights_keep_the_checkpoints_width_unless_told_otherwise(tiny_model):

@@ -6,6 +6,7 @@ float32 model and can still compute in float32.
 
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -44,11 +45,16 @@ class CpuLayer(nn.Module):
 
 
 class PackedLinear(CpuLayer):
-    def __init__(self, weight: Tensor, bias: Tensor | None, precision: Precision) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, precision: Precision, gated: bool = False
+    ) -> None:
+        """If `gated`, `weight` is a gate above an up projection, for `silu(gate(x)) * up(x)`."""
         super().__init__()
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = len(weight) // (1 + gated), weight.shape[1]
+        self._gated, self._threads = gated, numba.get_num_threads()
         self._paired = precision.rounds_inputs and self.in_features % 2 == 0
         weight = weight.detach().to(precision.weights).contiguous()
+        weight = _alternate_halves(weight) if gated else weight
         self._panels = _panels(weight.view(torch.int32) if self._paired else weight)
         self._bias = np.zeros(len(self._panels) * simd.PANEL, np.float32)
         if bias is not None:
@@ -56,13 +62,19 @@ class PackedLinear(CpuLayer):
 
     def multiply(self, x: Array) -> Array:
         """The product, with its columns padded to whole panels."""
-        product: Array = dense.linear(
-            dense.to_pairs(x) if self._paired else x, self._panels, self._bias
-        )
+        inputs = dense.to_pairs(x) if self._paired else x
+        product: Array = dense.linear(inputs, self._panels, self._bias, self._gated, self._threads)
         return product
 
     def of_rows(self, x: Array) -> Array:
         return self.multiply(x)[:, : self.out_features]
+
+
+def _alternate_halves(weight: Tensor) -> Tensor:
+    """A panel of the upper half's rows, then one of the lower half's, and so on."""
+    height, depth = len(weight) // 2, weight.shape[1]
+    halves = functional.pad(weight.view(2, height, depth), (0, 0, 0, -height % simd.PANEL))
+    return halves.view(2, -1, simd.PANEL, depth).transpose(0, 1).reshape(-1, depth)
 
 
 def _panels(weight: Tensor) -> dense.Panels:
@@ -79,11 +91,14 @@ class GatedMlp(CpuLayer):
     def __init__(self, gate_up: Tensor, down: Tensor, precision: Precision) -> None:
         super().__init__()
         # A tuple, because looking up a registered submodule is slow for a call this frequent.
-        self._products = PackedLinear(gate_up, None, precision), PackedLinear(down, None, precision)
+        self._products = (
+            PackedLinear(gate_up, None, precision, gated=True),
+            PackedLinear(down, None, precision),
+        )
 
     def of_rows(self, x: Array) -> Array:
         gate_up, down = self._products
-        return down.of_rows(dense.silu_gate(gate_up.multiply(x), down.in_features))
+        return down.of_rows(gate_up.multiply(x))
 
 
 class SelfAttention(nn.Module):

@@ -17,23 +17,46 @@ _SKEW = 16  # added to a row's length, or rows of 2^n inputs would evict each ot
 
 
 @njit(cache=True, nogil=True, parallel=True)
-def linear(x: NDArray[Any], panels: Panels, bias: Array) -> Array:
-    """[rows, inputs] to [rows, len(bias)]."""
-    (rows, depth), width = x.shape, len(bias)
-    out = np.empty((rows, width), np.float32)
-    block = np.empty((min(rows, _ROW_BLOCK), depth + _SKEW), x.dtype)
-    for first in range(0, rows, _ROW_BLOCK):
-        height = min(_ROW_BLOCK, rows - first)
-        ahead = _AHEAD if height <= TILE_ROWS else depth * PANEL
-        for row in range(height):
-            copy(block[row, :depth], x[first + row])
-        for panel in prange(len(panels)):
-            column = np.int64(panel) * PANEL
-            for row in range(first, first + height):
-                copy(out[row, column : column + PANEL], bias[column:])
-            target, weights = (out, first * width + column, width), (panels, column * depth, PANEL)
-            multiply_panel(target, (block, 0, depth + _SKEW), weights, height, depth, ahead)
+def linear(x: NDArray[Any], panels: Panels, bias: Array, gated: bool, threads: int) -> Array:
+    """[rows, inputs] to [rows, outputs]. If `gated`, the panels of a gate and an up projection
+    alternate, and the result is `silu(gate) * up`, which is half as wide."""
+    out = np.empty((len(x), len(bias) // (1 + gated)), np.float32)
+    tasks = -(-len(x) // _ROW_BLOCK) * (out.shape[1] // PANEL)
+    for thread in prange(threads):
+        at = np.int64(thread)
+        _fill(out, x, panels, bias, tasks * at // threads, tasks * (at + 1) // threads)
     return out
+
+
+@njit(cache=True, error_model="numpy")
+def _fill(out: Array, x: NDArray[Any], panels: Panels, bias: Array, begin: int, end: int) -> None:
+    """A task is one panel of `out` for one block of rows. They are counted block by block, so that
+    threads share out the weights if the rows are few, and the rows if they are many."""
+    (rows, width), depth = out.shape, panels.shape[1]
+    blocks, parts = -(-rows // _ROW_BLOCK), len(bias) // width
+    block = np.empty((min(rows, _ROW_BLOCK), depth + _SKEW), x.dtype)
+    sums = np.empty((2, len(block) * PANEL), np.float32)
+    result, up = sums[0], sums[1]
+    for task in range(begin, end):
+        index, column = divmod(task, width // PANEL)
+        first = rows * index // blocks
+        height = rows * (index + 1) // blocks - first
+        if task == begin or column == 0:
+            for row in range(height):
+                copy(block[row, :depth], x[first + row])
+        ahead = _AHEAD if height <= TILE_ROWS else depth * PANEL
+        for part in range(parts):
+            at = (column * parts + part) * PANEL
+            for row in range(height):
+                for i in range(PANEL):
+                    sums[part, row * PANEL + i] = bias[at + i]
+            target, weights = (sums, part * len(result), PANEL), (panels, at * depth, PANEL)
+            multiply_panel(target, (block, 0, depth + _SKEW), weights, height, depth, ahead)
+        if parts == 2:
+            for i in range(height * PANEL):
+                result[i] = result[i] / (np.float32(1) + exp(-result[i])) * up[i]
+        for row in range(height):
+            copy(out[first + row, column * PANEL : (column + 1) * PANEL], result[row * PANEL :])
 
 
 @njit(cache=True, nogil=True)
@@ -56,17 +79,6 @@ def copy(target: Array, source: Array) -> None:
     """Fills `target`. Assigning to a slice takes several times as long."""
     for i in range(len(target)):
         target[i] = source[i]
-
-
-@njit(cache=True, nogil=True, error_model="numpy")
-def silu_gate(x: Array, width: int) -> Array:
-    """[rows, gate and up projections side by side] to [rows, width]."""
-    out = np.empty((len(x), width), np.float32)
-    for row in range(len(x)):
-        gate, up, gated = x[row, :width], x[row, width : 2 * width], out[row]
-        for i in range(width):
-            gated[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
-    return out
 
 
 @njit(cache=True, nogil=True)
