@@ -48,8 +48,7 @@ def _fill(out: Array, x: NDArray[Any], panels: Panels, bias: Array, begin: int, 
         for part in range(parts):
             at = (column * parts + part) * PANEL
             for row in range(height):
-                for i in range(PANEL):
-                    sums[part, row * PANEL + i] = bias[at + i]
+                copy(sums[part, row * PANEL : (row + 1) * PANEL], bias[at:])
             target, weights = (sums, part * len(result), PANEL), (panels, at * depth, PANEL)
             multiply_panel(target, (block, 0, depth + _SKEW), weights, height, depth, ahead)
         if parts == 2:
