@@ -31,7 +31,12 @@ from workers.options import RuntimeOptions
 from workers.services import LocalDrafter, LocalModel
 
 ABLATIONS = "exact=off", "semantic=off", "rerank=off", "copies=0", "branches=0", "successors=off"
-VARIANTS = ["lookup", "retrieval", *(f"retrieval:{ablation}" for ablation in ABLATIONS)]
+VARIANTS = [
+    "recycling",
+    "lookup",
+    "retrieval",
+    *(f"retrieval:{ablation}" for ablation in ABLATIONS),
+]
 
 
 async def start(model: str, drafters: list[str]) -> Controller:
@@ -40,7 +45,10 @@ async def start(model: str, drafters: list[str]) -> Controller:
     info = startup.describe_verifier(verifier, model, tables, lambda _: None)
     controller = Controller(Config())
     hosts = {name: startup.load_drafter(name, model, options) for name in drafters}
+    seed = startup.load_seed(verifier, model, drafters, tables)
     for name, host in hosts.items():
+        if seed:
+            host.drafter.start_from(seed)
         beside = replace(host.info, beside="verifier")
         await controller.roster.add(Replica(name, "drafter", ""), beside)
     service = ExecutorService(info, LocalModel(verifier), lambda name, _: LocalDrafter(hosts[name]))

@@ -55,11 +55,12 @@ def compiled(target, tiny_model):
     import torch
 
     from workers.options import RuntimeOptions
-    from workers.startup import load_verifier
+    from workers.startup import load_drafter, load_verifier
 
     options = RuntimeOptions(threads=1, kv_cache_memory_bytes=1 << 20)
     for model in target, tiny_model(stored_as=torch.bfloat16):
         load_verifier(model, options, ["retrieval"])
+    load_drafter("recycling", target, options)
 
 
 @pytest.fixture(scope="session")

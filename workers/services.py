@@ -8,6 +8,7 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple, TypeVar
 
 from controller.protocol.drafter import DraftCall, DraftReply
+from controller.protocol.observations import Seed
 from controller.protocol.verifier import Batch, Verdict
 from workers.drafters.host import DrafterHost
 from workers.verifiers.protocol import Verifier
@@ -80,9 +81,11 @@ class DrafterService:
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
 
-    async def hold_session(self, caller: str) -> None:
+    async def hold_session(self, caller: str, seed: Seed | None = None) -> None:
         """Stays open while the caller is connected, and then frees the caller's requests."""
         try:
+            if seed:
+                await self._run(self.host.drafter.start_from, seed)
             await asyncio.Event().wait()
         finally:
             self._waiting = [waiting for waiting in self._waiting if waiting.caller != caller]

@@ -5,6 +5,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NoReturn
 
+from controller.protocol.observations import Seed
 from controller.protocol.verifier import VerifierInfo
 from cost_models.table import CostTable
 from workers.checkpoints.checkpoint import Checkpoint
@@ -48,6 +49,15 @@ def describe_verifier(
 
     tokenizer = Checkpoint.find(model).tokenizer
     return info_of(verifier, cached_profile(verifier, tokenizer, cost_tables, progress, again))
+
+
+def load_seed(verifier: Verifier, model: str, drafters: Sequence[str], folder: Path) -> Seed | None:
+    """Returns the model's seed, if any of the drafters learns. The first call generates it."""
+    from workers.verifiers.seeding import cached_seed
+
+    target = Checkpoint.find(model)
+    learns = any(resolve_drafter(name, target).learns for name in drafters)
+    return cached_seed(verifier, target, folder) if learns else None
 
 
 def info_of(verifier: Verifier, cost_table: CostTable) -> VerifierInfo:

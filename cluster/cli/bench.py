@@ -43,13 +43,18 @@ def bench(
     temperature: Annotated[
         float, typer.Option(min=0, help="The sampling temperature. 0 is greedy.")
     ] = 0.0,
+    history: Annotated[
+        Path | None,
+        typer.Option(help="Other prompts, to serve first for the drafter to learn from."),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(help="A file for the results. Runs already in the file are skipped."),
     ] = None,
 ) -> None:
     """Start a server, and compare policies on a workload through its HTTP API."""
-    benchmark = Benchmark(settings, read_workload(workload), requests, max_tokens, temperature)
+    prompts, earlier = read_workload(workload), read_workload(history) if history else ()
+    benchmark = Benchmark(settings, prompts, requests, max_tokens, temperature, earlier)
     policies = list(dict.fromkeys(spec.strip() for spec in policy.split(",")))
     speculates = {benchmark.policy(spec)[0] for spec in policies} != {"off"}
     runs = _resume(output, benchmark) if output else []
@@ -59,6 +64,7 @@ def bench(
     ]
 
     if trials:
+        benchmark.check_history(trials)
         changes = {"policy": "adaptive" if speculates else "off", "max_queued_requests": 1 << 20}
         with start_server(settings.model_copy(update=changes)) as server:
             node_type_now = server.status().of("verifier")[0].node_type

@@ -14,8 +14,10 @@ from cluster.deploy.preflight import check_local_gpu, check_models
 from cluster.settings.schema import Settings
 from cost_models.model import CostModel
 from workers import startup
+from workers.checkpoints.checkpoint import Checkpoint
 from workers.errors import StartupError
 from workers.local_ranks import local_ranks
+from workers.verifiers.protocol import Verifier
 
 _SETTINGS = {
     "model", "drafter", "verifiers", "tensor_parallel_size", "threads", "dtype", "max_model_len",
@@ -31,9 +33,14 @@ def profile(
     output: Annotated[
         Path | None, typer.Option(help="Export the table: as CSV, or as Parquet for `dcut plan`.")
     ] = None,
+    seed_seconds: Annotated[
+        int,
+        typer.Option(min=0, help="How long the model writes text to add to the drafter's seed."),
+    ] = 20,
 ) -> None:
-    """Measure a verifier's step times on this machine, and cache the cost table for serving."""
-    target, _ = check_models(settings)
+    """Measure a verifier's step times on this machine, and cache the cost table for serving. Also
+    enlarge the seed that the drafters recycling and suffix start from."""
+    target, drafters = check_models(settings)
     check_local_gpu()
     target.fetch_weights(show_progress=True)
     options = local_options(settings)
@@ -53,6 +60,8 @@ def profile(
             lambda done: progress.update(task, completed=done),
             again=True,
         ).cost_table
+        if seed_seconds and any(spec.learns for spec in drafters.values()):
+            _extend_seed(verifier, target, settings.cost_tables, seed_seconds, progress)
 
     model = CostModel(measured)
     samples = zip(
@@ -72,3 +81,19 @@ def profile(
             else:
                 measured.save(output)
         out.print(f"Wrote {output}")
+
+
+def _extend_seed(
+    verifier: Verifier, target: Checkpoint, folder: Path, seconds: int, progress: Progress
+) -> None:
+    from workers.verifiers.seeding import extend_seed  # lazy: imports pyarrow
+
+    task = progress.add_task("Writing the seed", total=1)
+    try:
+        seed, path = extend_seed(
+            verifier, target, folder, seconds, lambda done: progress.update(task, completed=done)
+        )
+    except OSError as error:
+        notes.print(f"The seed cannot be kept in {folder}: {error}")
+    else:
+        notes.print(f"The seed has {len(seed.contexts):,} tokens: {path}")

@@ -19,6 +19,7 @@ from controller.executor.service import ExecutorService
 from controller.fleet.roster import Registration
 from controller.protocol.drafter import DrafterInfo
 from controller.protocol.errors import ControllerLostError
+from controller.protocol.observations import Seed
 from controller.protocol.ports import Connect, DrafterPort
 from controller.protocol.verifier import VerifierInfo
 from controller.telemetry.status import Replica
@@ -103,21 +104,32 @@ class VerifierActor(WorkerActor):
                 )
             )
         info = replace(await self._describe(verifier, replica), device=self._device())
+        seed = await self._on_thread(
+            startup.load_seed,
+            verifier,
+            settings.model,
+            settings.drafter_names,
+            settings.cost_tables,
+        )
+        for host in hosts.values() if seed else ():
+            await self._on_thread(host.drafter.start_from, seed)
 
         # From here on, the model's thread runs the executor.
         loop = asyncio.new_event_loop()
         self._thread.submit(loop.run_forever)
-        service = ExecutorService(info, LocalModel(verifier), self._connector(hosts), loop=loop)
+        connect = self._connector(hosts, seed)
+        service = ExecutorService(info, LocalModel(verifier), connect, loop=loop)
         return [(replica, info), *colocated], await self._listen(
             service, "reset", "send", "updates"
         )
 
-    def _connector(self, beside: dict[str, DrafterHost]) -> Connect:
+    def _connector(self, beside: dict[str, DrafterHost], seed: Seed | None) -> Connect:
         io = asyncio.get_running_loop()
 
         def connect(replica: str, info: DrafterInfo) -> DrafterPort:
             if isinstance(info.address, Address):
-                return RemoteDrafter(info.address, self._settings.worker_timeout_s, io)
+                timeout = self._settings.worker_timeout_s
+                return RemoteDrafter(info.address, timeout, io, seed if info.learns else None)
             return LocalDrafter(beside[replica])
 
         return connect

@@ -88,6 +88,7 @@ class ChoiceBuilder:
                 )
                 raise ApiError(f"logprobs: {message}", "logprobs")
         base = self._base_request(body, await grammar_for(body, syntax, self._vocabulary))
+        prediction = await self._encoder.prediction(body.prediction.text, context)
         choices: list[Choice] = []
         for prompt, length in zip(prompts, lengths, strict=True):
             tokens = tuple(prompt.tokens)
@@ -104,6 +105,7 @@ class ChoiceBuilder:
                     tokens=tokens,
                     max_length=len(tokens) + max(length, 1),
                     sampling=base.sampling._replace(seed=seed + number),
+                    prediction=prediction,
                 )
                 detokenizer = Detokenizer(
                     self._checkpoint.tokenizer, preceding, body.skip_special_tokens, syntax.markers

@@ -15,4 +15,5 @@ TOKEN_IDS = 1024  # in `stop_token_ids` or `logit_bias`
 LOGPROBS = MAX_LOGPROBS
 LOGPROBS_IN_ALL = 1 << 22
 GRAMMAR_CHARACTERS = 256 << 10
+PREDICTION_CHARACTERS = 256 << 10  # the rest is ignored, since it would only give drafts
 TOKENIZED = 1 << 19  # tokens in a call to /tokenize or /detokenize

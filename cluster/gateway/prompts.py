@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Collection
 from typing import NamedTuple
 
+from cluster.gateway import limits
 from cluster.gateway.errors import ApiError
 from cluster.gateway.schemas import Conversation
 from cluster.gateway.template import ChatTemplate
@@ -52,6 +53,14 @@ class PromptEncoder:
         encoding = await self._tokenizer.async_encode(prompt, add_special_tokens=add_special_tokens)
         self.check_ids(tokens := encoding.ids, field)
         return Prompt(tokens, prompt, field)
+
+    async def prediction(self, text: str, limit: int) -> tuple[int, ...]:
+        """Returns up to `limit` tokens. A token that the model lacks could never be accepted."""
+        if not text:
+            return ()
+        head = text[: limits.PREDICTION_CHARACTERS]
+        encoding = await self._tokenizer.async_encode(head, add_special_tokens=False)
+        return tuple(token for token in encoding.ids[:limit] if token < self._vocab_size)
 
     def check_ids(self, tokens: Collection[int], field: str) -> None:
         if tokens and (min(tokens) < 0 or max(tokens) >= self._vocab_size):

@@ -133,6 +133,16 @@ class ResponseFormat(Body):
         return self
 
 
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class SamplingFields(Body):
     """The sampling fields whose defaults may come from the model's generation config."""
 
@@ -165,6 +175,7 @@ class GenerationRequest(SamplingFields):
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     speculation: bool = True
+    prediction: Prediction = Prediction()
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -13,6 +13,7 @@ from ray.exceptions import RayActorError
 from cluster.rpc.channel import Address, Channel, PeerLostError
 from controller.protocol.drafter import DraftCall, DraftReply
 from controller.protocol.errors import ControllerLostError, WorkerLostError
+from controller.protocol.observations import Seed
 from controller.protocol.orders import Budget, Order
 from controller.protocol.reports import Update
 from controller.protocol.requests import Event, Output, Request
@@ -69,9 +70,13 @@ class RemoteDrafter:
     """An executor's client for a drafter in another process. The socket belongs to the `io` event
     loop, which keeps running while the executor's thread runs a model."""
 
-    def __init__(self, address: Address, timeout: float, io: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, address: Address, timeout: float, io: asyncio.AbstractEventLoop,
+        seed: Seed | None = None,
+    ) -> None:  # fmt: skip
+        """A drafter that learns is sent the `seed`, whose file its own node may not have."""
         self._worker, self._io, self._caller = RemoteWorker(address, timeout), io, uuid.uuid4().hex
-        self._attending = asyncio.run_coroutine_threadsafe(self._attend(), io)
+        self._attending = asyncio.run_coroutine_threadsafe(self._attend(seed), io)
 
     def propose(self, call: DraftCall) -> asyncio.Future[DraftReply]:
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._propose(call), self._io))
@@ -79,9 +84,9 @@ class RemoteDrafter:
     def close(self) -> None:
         self._io.call_soon_threadsafe(self._worker.channel.close)
 
-    async def _attend(self) -> None:
+    async def _attend(self, seed: Seed | None) -> None:
         with suppress(PeerLostError):
-            await self._worker.channel.call("hold_session", self._caller)
+            await self._worker.channel.call("hold_session", self._caller, seed)
 
     async def _propose(self, call: DraftCall) -> DraftReply:
         sent = time.perf_counter()

@@ -11,6 +11,7 @@ _REPLACED = {
     "verifier": {"verifiers": "min_replicas", "tensor_parallel_size": "tensor_parallel_size"},
     "drafter": {"drafter": "drafter", "drafters": "min_replicas"},
 }
+_UNSET = {"drafter": ["retrieval"]}  # an earlier default, which configs may hold beside their pools
 
 
 def conflicts(settings: Settings) -> Iterator[str]:
@@ -55,5 +56,5 @@ def _among_pools(settings: Settings) -> Iterator[str]:
 def _replaced_by_pools(settings: Settings) -> Iterator[str]:
     for name, pool in settings.pools.items():
         for key, instead in _REPLACED["drafter" if pool.drafter else "verifier"].items():
-            if getattr(settings, key) != Settings.model_fields[key].default:
+            if getattr(settings, key) not in (Settings.model_fields[key].default, _UNSET.get(key)):
                 yield f"'{key}' has no effect with the pool {name}. Set that pool's {instead}"

@@ -40,9 +40,9 @@ class Settings(Section):
     """The maximum number of replies that wait for their first token at one gateway. Further
     requests get a 429."""
 
-    drafter: Annotated[list[str], BeforeValidator(as_list)] = ["retrieval"]
-    """The drafter: retrieval, lookup, or the Hub name or folder of a DFlash checkpoint or a small
-    model. Give several to merge their drafts."""
+    drafter: Annotated[list[str], BeforeValidator(as_list)] = ["recycling"]
+    """The drafter: recycling, suffix, retrieval, lookup, or the Hub name or folder of a DFlash
+    checkpoint or a small model. Give several to merge their drafts."""
     policy: str = "adaptive"
     """Which draft tokens to verify: adaptive, paper, fixed or off."""
     draft_length: Annotated[int, Field(ge=1, le=128)] | None = None
@@ -111,7 +111,7 @@ class Settings(Section):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The fraction of a GPU's memory to use."""
     cache_dir: Path | None = None
-    """The folder for measured cost tables. By default, dcut in XDG_CACHE_HOME or ~/.cache."""
+    """The folder for cost tables and seeds. By default, dcut in XDG_CACHE_HOME or ~/.cache."""
     trace: Path | None = None
     """A folder in which to record every step, on the controller's node."""
 

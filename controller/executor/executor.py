@@ -85,10 +85,11 @@ class Executor:
         self._proposer.draft_ahead(decode, drafted, kept)
         verdict, held_up = await self._verify(batch)
         ended = self._requests.commit((*decode, *chunks), verdict)
+        self._proposer.observe(decode, batch.drafts, verdict, ended)
         self._proposer.commit(decode, drafted, kept, verdict, ended)
 
         return Report(
-            wall_time, ids, lengths, tuple(batch.prefill), drafted, kept, verdict,
+            wall_time, ids, lengths, tuple(batch.prefill), drafted, kept, _for_controller(verdict),
             cohorts=plan.cohorts, seconds=self._clock() - started, held_up_seconds=held_up,
         )  # fmt: skip
 
@@ -168,3 +169,7 @@ def _add_drafts(batch: Batch, drafted: Drafted, budget: Budget, plan: Plan) -> t
         kept = cut.causal_cut(candidates.survival, depth, threshold, deepest)
         q = q[kept]
     return replace(batch, drafts=candidates.forest.select(kept), q=q, predict=plan.repair), kept
+
+
+def _for_controller(verdict: Verdict) -> Verdict:
+    return replace(verdict, top_tokens={}) if verdict.top_tokens else verdict

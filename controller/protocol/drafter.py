@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from controller.protocol.drafts import Drafts
 from controller.protocol.features import Features
+from controller.protocol.observations import Observation
 from controller.protocol.requests import Sampling, Tokens
 
 MAX_CATCH_UP = 2048  # tokens in a draft call, so that a long prompt holds up no step for long
@@ -22,8 +23,17 @@ class DrafterInfo:
     drafts_ahead: bool = False  # whether it can draft after tokens that the target has not seen
     features: tuple[str, ...] = ()  # the names of the target features that it reads
     asynchronous: bool = False  # whether the host is free while its device works
+    learns: bool = False  # whether it is to be sent an `Observation` of every step
     address: Hashable = None  # where executors reach it
     beside: str | None = None  # the verifier in whose process it runs, and which alone can use it
+
+
+class Origin(NamedTuple):
+    """What a drafter is told once about a request, with its first tokens."""
+
+    scope: str = ""  # as in `Observed`
+    prompt_length: int = 0
+    prediction: Tokens = ()
 
 
 class DraftRequest(NamedTuple):
@@ -37,6 +47,7 @@ class DraftRequest(NamedTuple):
     window: int = 0  # the latest tokens to attend to; 0 for all
     prefix: Tokens = ()  # guessed tokens to draft after; a request may come once for each guess
     draws: bool = False  # whether to draw tokens from a q, for rejection sampling
+    origin: Origin | None = None  # if `start` is 0, and the drafter learns
 
 
 class DraftCall(NamedTuple):
@@ -44,6 +55,7 @@ class DraftCall(NamedTuple):
     requests: tuple[DraftRequest, ...] = ()
     features: Mapping[str, Features] = {}  # by request, those that the drafter lacks
     overlapped: bool = False  # whether the caller has another cohort to work on meanwhile
+    observations: tuple[Observation, ...] = ()  # they come before the releases and the requests
 
 
 class DraftReply(NamedTuple):

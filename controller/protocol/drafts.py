@@ -42,6 +42,11 @@ class Drafts:
         whole = cls(stacked, confidence, signals, np.concatenate(q) if q else None)
         return whole._of(forest, np.argsort(moved_to))
 
+    def expected_tokens(self, trees: int) -> Floats:
+        """[trees] how many nodes of each would be accepted, by the drafter's own confidences."""
+        survival = self.forest.path_products(self.confidence)
+        return np.bincount(self.forest.tree, survival, trees).astype(np.float64)
+
     def select(self, kept: Bools) -> "Drafts":
         return self._of(self.forest.select(kept), kept)
 

@@ -46,6 +46,7 @@ class DraftParams:
     draws: bool = False  # whether to draw tokens from a q, for rejection sampling
     overlapped: bool = False  # whether there are two cohorts
     ahead: DraftAheadParams | None = None
+    skip_from: float = math.inf  # a request is left out if the cheapest expects this many tokens
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Plan:
     calibrated: bool = False  # True: whole trees by calibrated chance. False: raw main paths.
     repair: bool = False
     cohorts: int = 1  # with two, one drafts while the other is verified
+    learners: tuple[str, ...] = ()  # the drafters that observe every step, asked for drafts or not
 
 
 class Budget(NamedTuple):

@@ -41,6 +41,8 @@ class Drafted(NamedTuple):
     seconds: float  # how long the step waited for its candidates
     scoring_seconds: float  # a part of `seconds`
     q: Distributions | None = None  # under rejection sampling, what the candidates were drawn from
+    # [requests] with several drafters, the tokens that the cheapest expected to be accepted
+    expected: Floats | None = None
 
 
 class Report(NamedTuple):

@@ -42,12 +42,13 @@ class Request:
     max_length: int  # prompt and reply together
     sampling: Sampling = field(default_factory=Sampling)
     stop_tokens: frozenset[int] = frozenset()
-    cache_salt: str = ""  # only requests with the same one share cached prefixes
+    cache_salt: str = ""  # only requests with the same one share cached prefixes and draft history
     rules: Rules | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report, besides the pick
     prompt_logprobs: bool = False  # the same for the prompt's tokens
     speculate: bool = True
     replied: int = 0  # how many of `tokens`, at the end, belong to the reply
+    prediction: Tokens = ()  # what the client expects the reply to be; only a source of drafts
 
     @property
     def prompt_length(self) -> int:

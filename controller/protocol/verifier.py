@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from controller.protocol.arrays import Bools, Ints
 from controller.protocol.drafts import Distributions
 from controller.protocol.forest import Forest
+from controller.protocol.observations import TopTokens
 from controller.protocol.requests import Logprob, Request, Tokens
 from cost_models.table import CostTable
 
@@ -42,7 +43,7 @@ class Batch:
     decode: tuple[str, ...] = ()
     drafts: Forest = field(default_factory=Forest.of)  # tree i belongs to decode[i]
     prefill: dict[str, int] = field(default_factory=dict)  # the size of each prompt chunk
-    features: bool = True  # whether to keep the target features that drafters read
+    features: bool = True  # whether to compute what drafters read: target features and top tokens
     predict: bool = False  # whether to report the target's own choice after every node
     q: Distributions | None = None  # nodes that have one are accepted by rejection sampling
 
@@ -63,3 +64,5 @@ class Verdict:
     logprobs: dict[str, tuple[Logprob, ...]] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)  # dropped requests, with the reason
     predicted: Ints | None = None  # [nodes] if asked for, and if the backend can tell
+    # If a drafter learns from them: for each request's anchor, and then for its verified nodes.
+    top_tokens: dict[str, TopTokens] = field(default_factory=dict)

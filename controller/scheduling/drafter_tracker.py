@@ -7,6 +7,7 @@ from itertools import compress
 
 import numpy as np
 
+from controller.policy.cascade import AddedTokens
 from controller.policy.drafter_stats import DrafterStats, DraftEstimate
 from controller.policy.step_cost import StepCost
 from controller.protocol.arrays import Bools, Ints
@@ -34,6 +35,7 @@ class DrafterTracker:
         self.usual_seconds = 0.0  # the planned wait of a step, without any catching up
         self._speculation, self._verifier = speculation, verifier
         self._windows, self._windowed, self._ahead = Windows(), False, False
+        self._added = AddedTokens()
         self._processed: dict[str, int] = {}  # tokens of each request, by the drafter's last reply
         self._waited = 0.5  # when drafting ahead: the recent wait, as a share of a call's time
 
@@ -78,6 +80,13 @@ class DrafterTracker:
             ahead=DraftAheadParams(unit_costs, usual / self._waited) if self._ahead else None,
         )
 
+    def skip_from(self, params: DraftParams, estimate: DraftEstimate, rate: float) -> float:
+        """How many tokens the cheapest drafter must expect for this one not to be worth asking."""
+        if params.ahead or params.probes or not params.depths or estimate.untried:
+            return math.inf
+        seconds = estimate.call_seconds / len(params.depths) + float(estimate.seconds.mean())
+        return self._added.skip_from(rate * seconds)
+
     def forecast(self, work: DraftWork | None) -> float:
         return self.stats.cost.seconds(work) if work else 0.0
 
@@ -105,8 +114,7 @@ class DrafterTracker:
         self, name: str, jobs: Sequence[Job | None], report: Report, outcomes: NodeOutcomes,
         credited: Bools,
     ) -> None:  # fmt: skip
-        """Learns what the drafts gained. Nodes already `credited` to another drafter do not count,
-        and this drafter's nodes are added to that mask."""
+        """Learns what the drafts gained. Only the nodes that are `credited` to it count."""
         assert report.drafted
         candidates, call_stats = report.drafted.candidates, report.drafted.calls[name]
         if not (caught_up := call_stats.caught_up).any():
@@ -117,8 +125,11 @@ class DrafterTracker:
             nodes = proposal.nodes
             stats.learn_confidence(proposal.confidence, candidates.chance[nodes])
         trees, verified = forest.tree[nodes], nodes[outcomes.kept[nodes]]
-        own = nodes[~credited[nodes] & caught_up[trees]]
-        credited[nodes] = True
+        own = nodes[credited[nodes] & caught_up[trees]]
+        if (expected := report.drafted.expected) is not None:
+            tokens = candidates.survival[own] * outcomes.kept[own]
+            added = np.bincount(forest.tree[own], tokens, len(jobs))
+            self._added.learn(expected, np.where(caught_up, added, np.nan))
         verified_depth = np.zeros(len(jobs), np.int64)
         np.maximum.at(verified_depth, forest.tree[verified], forest.depth[verified])
         stats.learn_survivals(

@@ -3,10 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from controller.policy.cascade import credit
 from controller.policy.drafter_stats import DraftEstimate
 from controller.policy.selection import Choice
 from controller.policy.step_cost import StepCost
@@ -82,6 +84,10 @@ class Planner:
             for name, params in choice.drafters.items()
             if params.depths or params.probes
         }
+        if speculation.policy.priced and drafters and self._is_beside(next(iter(drafters))):
+            for name, params in list(drafters.items())[1:]:
+                skip_from = self._trackers[name].skip_from(params, estimates[name], choice.rate)
+                drafters[name] = replace(params, skip_from=skip_from)
         usual = {name: self._trackers[name].usual_seconds for name in drafters}
         self.rate, self.seconds = choice.rate, self._wait_for(usual)
         for name in self.gain_if_free.keys() | choice.gain_if_free.keys():
@@ -89,7 +95,10 @@ class Planner:
             mean = self.gain_if_free.get(name, share)
             self.gain_if_free[name] = mean + _EMA_WEIGHT * (share - mean)
         policy, repair = speculation.policy, speculation.drafting_options.repair
-        return Plan(drafters, replicas, policy.speculates, policy.calibrated, repair, self.cohorts)
+        learners = tuple(name for name, drafter in self._drafters.items() if drafter.learns)
+        return Plan(
+            drafters, replicas, policy.speculates, policy.calibrated, repair, self.cohorts, learners
+        )
 
     def forecast(self, report: Report) -> DraftForecast:
         """The predicted time of a step's draft calls. Call it before learning from the step."""
@@ -117,10 +126,9 @@ class Planner:
         if step.analysed and (outcomes := step.outcomes):
             self._speculation.calibration.learn(drafted.candidates, outcomes.tested, outcomes.right)
             self._learn_overlap(step, drafted, after_prefill)
-            # A node that several drafters proposed counts for the cheapest, which comes first.
-            credited = np.zeros(len(outcomes.kept), np.bool_)
-            for name in drafted.calls:
-                self._trackers[name].learn(name, jobs, report, outcomes, credited)
+            credited = credit(drafted.candidates, list(drafted.calls))
+            for index, name in enumerate(drafted.calls):
+                self._trackers[name].learn(name, jobs, report, outcomes, credited == index)
 
     def forget(self, request: str) -> None:
         for tracker in self._trackers.values():

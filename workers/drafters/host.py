@@ -14,6 +14,7 @@ from controller.protocol.drafts import Drafts
 from workers.drafters.protocol import Drafter, Launched, Prompt
 
 _HEADROOM_TOKENS = 256  # in a request's buffer, so that the buffer rarely has to grow
+_NO_TOKENS = np.zeros(0, np.int64)
 
 
 class Submitted(NamedTuple):
@@ -28,8 +29,8 @@ class DrafterHost:
     def __init__(self, name: str, drafter: Drafter) -> None:
         self.info = DrafterInfo(
             name, drafter.node_type, drafter.draft_length, drafter.sequential,
-            windowed=drafter.windowed, drafts_ahead=not drafter.features, features=drafter.features,
-            asynchronous=drafter.asynchronous,
+            windowed=drafter.windowed, drafts_ahead=not (drafter.features or drafter.learns),
+            features=drafter.features, asynchronous=drafter.asynchronous, learns=drafter.learns,
         )  # fmt: skip
         self.drafter = drafter
         self._buffers: dict[str, dict[str, Ints]] = defaultdict(dict)  # by caller and request
@@ -38,9 +39,10 @@ class DrafterHost:
         """Runs several callers' calls as one batch. No caller's name may be a prefix of another
         caller's name."""
         started = time.perf_counter()
-        for caller, call in calls:
-            self._release(caller, call.release)
         with self._dropping_on_failure(calls):
+            for caller, call in calls:
+                self._observe(caller, call)
+                self._release(caller, call.release)
             prompts = [self._prompts(caller, call) for caller, call in calls]
             batch = [prompt for own in prompts for prompt in own]
             launched = self.drafter.submit(batch) if batch else Drafts.none()
@@ -82,8 +84,15 @@ class DrafterHost:
             yield
         except Exception:
             for caller, call in calls:  # the drafter's state for them may be half written
-                self._release(caller, [request.id for request in call.requests])
+                self._release(caller, [*call.release, *(request.id for request in call.requests)])
             raise
+
+    def _observe(self, caller: str, call: DraftCall) -> None:
+        for observation in call.observations:
+            buffers = self._buffers[caller]
+            for request in observation.requests:  # the drafter now holds them
+                buffers.setdefault(request.id, _NO_TOKENS)
+            self.drafter.observe(caller, observation)
 
     def _release(self, caller: str, requests: Sequence[str]) -> None:
         for request in requests:
@@ -93,19 +102,20 @@ class DrafterHost:
     def _prompts(self, caller: str, call: DraftCall) -> list[Prompt]:
         buffers, prompts = self._buffers[caller], []
         for request in call.requests:
-            name, start, new, sampling, depth, cutoff, catch_up, window, prefix, draws = request
-            stop, buffer = start + len(new), buffers.get(name)
-            if buffer is None and start:  # this call was sent before an earlier one failed
+            name, start, new, sampling, depth, cutoff, catch_up, window, prefix, _, _ = request
+            stop, buffer = start + len(new), buffers.get(name, _NO_TOKENS)
+            if start > len(buffer):  # this call was sent before an earlier one failed
                 raise LookupError(f"The drafter does not hold the first {start} tokens of {name}")
-            if buffer is None or stop > len(buffer):
+            if stop > len(buffer):
                 known, buffer = buffer, np.zeros(stop + _HEADROOM_TOKENS, np.int64)
                 buffers[name] = buffer
-                if known is not None:
-                    buffer[:start] = known[:start]
+                buffer[:start] = known[:start]
             buffer[start:stop] = new
             text = np.append(buffer[:stop], prefix) if prefix else buffer[:stop]
             terms = sampling, depth, cutoff, call.features.get(name), catch_up, window
-            prompts.append(Prompt(caller + name, text, *terms, len(prefix), draws))
+            prompts.append(
+                Prompt(caller + name, text, *terms, len(prefix), request.draws, request.origin)
+            )
         return prompts
 
     def _progress(

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from controller.protocol.arrays import Ints
-from controller.protocol.drafter import MAX_CATCH_UP
+from controller.protocol.drafter import MAX_CATCH_UP, Origin
 from controller.protocol.drafts import Drafts
 from controller.protocol.features import Features
+from controller.protocol.observations import Observation, Seed
 from controller.protocol.requests import Sampling
 
 
@@ -23,6 +24,7 @@ class Prompt(NamedTuple):
     window: int = 0  # how many recent tokens to attend to, plus the attention sink; 0 for all
     guessed: int = 0  # how many of the last `tokens` the target has not accepted yet
     draws: bool = False  # whether to draw tokens from a q, for rejection sampling
+    origin: Origin | None = None  # for a drafter that learns, in a request's first prompt
 
 
 class Launched(NamedTuple):
@@ -44,6 +46,7 @@ class Drafter(Protocol):
     sequential: bool = False  # whether each level of a tree takes a forward pass
     windowed: bool = False  # whether it supports `Prompt.window`
     asynchronous: bool = False  # whether `submit` returns while its device works
+    learns: bool = False  # whether it implements `observe` and `start_from`
     features: tuple[str, ...] = ()  # the names of the target features that it reads
 
     def allocate(self, size: int) -> bytearray | memoryview:
@@ -66,6 +69,14 @@ class Drafter(Protocol):
         """Like `propose`, but may return before the device has finished. The caller may submit one
         more batch before it takes the result."""
         return self.propose(prompts)
+
+    def observe(self, caller: str, observation: Observation) -> None:
+        """Learns from a verified step. A request's id is `caller` plus its observed id."""
+        return
+
+    def start_from(self, seed: Seed) -> None:
+        """Takes the rows to draft from where it has observed nothing yet."""
+        return
 
     def release(self, request: str) -> None:
         """Frees the request's state, if there is any."""

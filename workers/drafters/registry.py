@@ -6,14 +6,17 @@ from workers.checkpoints.checkpoint import Checkpoint
 from workers.drafters.dflash.config import is_dflash
 from workers.drafters.dflash.spec import DFlashSpec
 from workers.drafters.lookup import LookupSpec
+from workers.drafters.recycling.spec import RecyclingSpec, SuffixSpec
 from workers.drafters.retrieval.spec import RetrievalSpec
 from workers.drafters.small_model.spec import SmallModelSpec
 from workers.drafters.specs import DrafterSpec
 from workers.errors import StartupError
 
 BUILT_IN: dict[str, Callable[[Checkpoint, str], DrafterSpec]] = {
-    "lookup": LookupSpec,
+    "recycling": RecyclingSpec,
+    "suffix": SuffixSpec,
     "retrieval": RetrievalSpec,
+    "lookup": LookupSpec,
 }
 
 

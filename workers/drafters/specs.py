@@ -42,6 +42,7 @@ class DrafterSpec(ABC):
     """Creating a spec imports no torch, and raises if the drafter does not match the target."""
 
     runs_model: ClassVar[bool] = False
+    learns: ClassVar[bool] = False  # whether it needs a seed
 
     def __init__(self, target: Checkpoint, checkpoint: Checkpoint | None) -> None:
         self.target = target

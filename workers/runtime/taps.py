@@ -1,13 +1,15 @@
-"""Computes the features that drafters declare, and keeps them in the cache's pages."""
+"""Computes the features that drafters declare. Most are kept in the cache's pages."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from controller.protocol.arrays import Ints
+from controller.protocol.observations import TOP_TOKENS
 from workers.runtime.cache import Column, PagedCache, Slots
 
 
@@ -34,7 +36,16 @@ class TopTokensTap:
         return Column(2 * self.count, torch.float32)
 
 
-Tap = HiddenTap | TopTokensTap
+@dataclass(frozen=True)
+class VerdictTap:
+    """The target's top next tokens for every verified row, rejected or not. They are not cached,
+    and go out with the verdict."""
+
+    name: ClassVar[str] = "verdict"
+    count: ClassVar[int] = TOP_TOKENS
+
+
+Tap = HiddenTap | TopTokensTap | VerdictTap
 
 
 class Taps:
@@ -43,7 +54,8 @@ class Taps:
         unique = {tap.name: tap for tap in taps}.values()
         self._hidden = [tap for tap in unique if isinstance(tap, HiddenTap)]
         self._top = [tap for tap in unique if isinstance(tap, TopTokensTap)]
-        self.columns = {tap.name: tap.column for tap in unique}
+        self.columns = {tap.name: tap.column for tap in unique if not isinstance(tap, VerdictTap)}
+        self.in_verdict = sum(tap.count for tap in unique if isinstance(tap, VerdictTap))
         self.layers = {layer for tap in self._hidden for layer in tap.layers}
         self.need_prompt_logits = any(tap.in_prompt for tap in self._top)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from controller.protocol.arrays import Ints
 from controller.protocol.drafts import Distributions
+from controller.protocol.observations import TopTokens
 from controller.protocol.requests import Logprob, Tokens
 from controller.protocol.verifier import UNKNOWN, Batch, Verdict
 
@@ -14,6 +15,7 @@ class Results:
     def __init__(self, batch: Batch) -> None:
         self.emitted: dict[str, Tokens] = {}
         self.logprobs: dict[str, tuple[Logprob, ...]] = {}
+        self.top_tokens: dict[str, TopTokens] = {}
         self.reused: dict[str, int] = {}
         self.refused: dict[str, str] = {}
         self.preempted: list[str] = []
@@ -63,4 +65,5 @@ class Results:
             logprobs=self.logprobs,
             refused=self.refused,
             predicted=self.predicted,
+            top_tokens=self.top_tokens,
         )

@@ -36,7 +36,7 @@ async def run_load(
 ) -> tuple[list[Timing], float]:
     """Returns each prompt's timed reply, and the total seconds. `options` are extra request fields.
 
-    Every request has its own `cache_salt`, so no request hits the prefix cache.
+    Unless they set it, every request has its own `cache_salt`, so that none gains from another.
     """
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     slots = asyncio.Semaphore(concurrency)

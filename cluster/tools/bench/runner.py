@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -14,9 +14,11 @@ from cluster.settings.loading import parse_settings
 from cluster.settings.schema import Settings
 from cluster.tools.bench.load import run_load
 from cluster.tools.bench.results import Run
+from workers.errors import StartupError
 
 _MIN_REQUESTS = 8
 _REQUESTS_PER_CLIENT = 3
+_HISTORY_CLIENTS = 8
 
 
 class Trial(NamedTuple):
@@ -32,6 +34,8 @@ class Benchmark:
     requests: int | None  # for each run; with None, the count grows with the concurrency
     max_tokens: int
     temperature: float
+    history: Sequence[str] = ()  # other prompts, served before the measured ones with their salt
+    _served: set[str] = field(default_factory=set)  # the salts that have their history
 
     @property
     def conditions(self) -> dict[str, Any]:
@@ -44,6 +48,7 @@ class Benchmark:
             "requests": self.requests,
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
+            "history": _digest("\0".join(self.history)) if self.history else None,
         }
 
     def policy(self, spec: str) -> tuple[str, int | None]:
@@ -51,6 +56,18 @@ class Benchmark:
         changes = {"policy": name, "draft_length": length or self.settings.draft_length}
         chosen = parse_settings(self.settings.model_dump() | changes)
         return chosen.policy, chosen.draft_length
+
+    def check_history(self, trials: Sequence[Trial]) -> None:
+        """Within a salt, a prompt that came twice would be drafted from its own reply."""
+        for concurrency in {trial.concurrency for trial in trials} if self.history else ():
+            rounds = 1 + max(trial.round for trial in trials)
+            measured = [p for i in range(rounds) for p in self._prompts(concurrency, i)]
+            if len(new := set(measured).difference(self.history)) < len(measured):
+                raise StartupError(
+                    f"With --history, no prompt may come twice. At concurrency {concurrency} the "
+                    f"runs need {len(measured)} prompts, of which only {len(new)} would be new. "
+                    "Lower --rounds or --requests, or give other prompts."
+                )
 
     def warm_up(self, server: Server) -> None:
         prompts = ["Count from one to twenty."]
@@ -60,10 +77,17 @@ class Benchmark:
     def run(self, server: Server, trial: Trial) -> Run:
         """Runs one trial. All policies get the same prompts in a round, and each round continues
         with the next prompts of the workload."""
-        count = self.requests or max(_MIN_REQUESTS, _REQUESTS_PER_CLIENT * trial.concurrency)
-        prompts = list(islice(cycle(self.prompts), trial.round * count, (trial.round + 1) * count))
-        options = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        prompts = self._prompts(trial.concurrency, trial.round)
+        options: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
         server.use_policy(*self.policy(trial.policy))
+        if self.history:
+            salt = options["cache_salt"] = f"{trial.policy} {trial.concurrency}"
+            if salt not in self._served:
+                # Plain decoding learns nothing, and only needs a common system prompt cached.
+                earlier = self.history[: 1 if self.policy(trial.policy)[0] == "off" else None]
+                key = api_key(self.settings)
+                asyncio.run(run_load(server.url, earlier, _HISTORY_CLIENTS, options, key))
+                self._served.add(salt)
         before = server.status()
         load = run_load(server.url, prompts, trial.concurrency, options, api_key(self.settings))
         timings, seconds = asyncio.run(load)
@@ -79,6 +103,10 @@ class Benchmark:
             replies=[_digest(timing.text) for timing in timings],
             counters=server.status().counters - before.counters,
         )
+
+    def _prompts(self, concurrency: int, index: int) -> list[str]:
+        count = self.requests or max(_MIN_REQUESTS, _REQUESTS_PER_CLIENT * concurrency)
+        return list(islice(cycle(self.prompts), index * count, (index + 1) * count))
 
 
 def interleave(

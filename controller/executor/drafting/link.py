@@ -10,6 +10,7 @@ from controller.protocol.drafter import DraftCall, DrafterInfo, DraftReply, Draf
 from controller.protocol.drafts import Drafts
 from controller.protocol.errors import WorkerLostError
 from controller.protocol.features import FeatureQuery, Features
+from controller.protocol.observations import Observation
 from controller.protocol.orders import DraftParams
 from controller.protocol.ports import DrafterPort
 from controller.protocol.reports import DrafterLoad
@@ -36,6 +37,7 @@ class DrafterLink:
         self._features_known: dict[str, int] = {}
         self._port, self._features, self._clock, self._changed = port, features, clock, changed
         self._release: list[str] = []
+        self._observations: list[Observation] = []
         self._unanswered = 0
         self._load = self._reported = DrafterLoad(replica, 0, False, 0, 0.0)
 
@@ -57,6 +59,10 @@ class DrafterLink:
         call = DraftCall((), tuple(requests), features, params.overlapped)
         return self._call(call, timeout, reading)
 
+    def observe(self, observation: Observation) -> None:
+        """It goes with the next call, or else at the next `flush`."""
+        self._observations.append(observation)
+
     def release(self, request: str) -> None:
         """The replica is told at the next `flush`."""
         if self.sent.pop(request, None) is not None:
@@ -65,10 +71,10 @@ class DrafterLink:
             self._release.append(request)
 
     def flush(self) -> DrafterLoad | None:
-        """Sends the releases, and returns its load if that has changed."""
-        if self._release and self.lost_at == math.inf:
+        """Sends the observations and the releases, and returns its load if that has changed."""
+        if (self._release or self._observations) and self.lost_at == math.inf:
             self._call(DraftCall(release=tuple(self._release)))
-        self._release = []
+        self._release, self._observations = [], []
         if (load := self._load) == self._reported:
             return None
         self._load = self._reported = load._replace(new_requests=0, busy_seconds=0.0)
@@ -96,6 +102,8 @@ class DrafterLink:
     ) -> asyncio.Future[DraftReply]:
         """`reading` is the seconds spent reading the call's features, which count as transfer."""
         self._unanswered += 1
+        if self._observations:
+            call, self._observations = call._replace(observations=tuple(self._observations)), []
         sent = self._port.propose(call)
         answer: asyncio.Future[DraftReply] = sent.get_loop().create_future()
         if sent.done():  # it ran in this process

@@ -1,18 +1,20 @@
 """The replicas of one drafter. A request stays with one of them, which holds its state."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from controller.executor.drafting.link import DrafterLink
 from controller.executor.requests import RunningRequest
-from controller.protocol.drafter import DraftRequest
+from controller.protocol.drafter import DraftRequest, Origin
 from controller.protocol.drafts import Drafts
+from controller.protocol.forest import Forest
+from controller.protocol.observations import Observation, Observed
 from controller.protocol.orders import DraftParams
 from controller.protocol.reports import CallStats
 from controller.protocol.requests import Sampling, Tokens
-from controller.protocol.verifier import VerifierInfo
+from controller.protocol.verifier import Verdict, VerifierInfo
 from cost_models.drafting import DraftWork
 
 _GREEDY = Sampling()
@@ -60,10 +62,11 @@ class DrafterPool:
                 start, link.sent[name] = link.sent[name], length
                 window, prefix = params.windows.get(name, 0), prefixes[tree] if prefixes else ()
                 sampling = _GREEDY if greedy else job.request.sampling
+                origin = _origin(job) if not start and link.info.learns else None
                 trees[link].append(tree)
                 requests[link].append(DraftRequest(
                     name, start, tuple(job.tokens[start:]), sampling, depth,
-                    params.cutoff, params.catch_up, window, prefix, params.draws,
+                    params.cutoff, params.catch_up, window, prefix, params.draws, origin,
                 ))  # fmt: skip
                 visible = window if 0 < window < length else length
                 backlog += min(length - start + link.behind.get(name, 0), visible)
@@ -88,6 +91,27 @@ class DrafterPool:
             )  # fmt: skip
 
         return join()
+
+    def observe(
+        self, jobs: Iterable[tuple[int, RunningRequest]], drafts: Forest, verdict: Verdict
+    ) -> None:
+        """Shows each replica the committed step of its own requests. They come with their trees."""
+        requests: dict[DrafterLink, list[Observed]] = defaultdict(list)
+        live, top_tokens = self.live, verdict.top_tokens
+        for tree, job in jobs if live else ():
+            name, tokens = job.id, job.tokens
+            emitted, rows = verdict.emitted[name], len(top_tokens[name])
+            context = tokens[-2 - len(emitted)], tokens[-1 - len(emitted)]
+            observed = Observed(name, job.request.cache_salt, tree, rows, *context, emitted)
+            requests[_pin(name, live)].append(observed)
+        for link, own in requests.items():
+            joined = np.concatenate([top_tokens[request.id] for request in own])
+            link.observe(Observation(tuple(own), drafts, joined))
+
+
+def _origin(job: RunningRequest) -> Origin:
+    request = job.request
+    return Origin(request.cache_salt, request.prompt_length, request.prediction)
 
 
 def _pin(request: str, links: list[DrafterLink]) -> DrafterLink:

@@ -12,7 +12,7 @@ from controller.executor.drafting.link import DrafterLink, ReadFeatures
 from controller.executor.drafting.pool import DrafterPool
 from controller.executor.drafting.scoring import score
 from controller.executor.requests import RunningRequest
-from controller.protocol.arrays import Bools
+from controller.protocol.arrays import Bools, Floats
 from controller.protocol.candidates import Candidates
 from controller.protocol.drafts import Drafts
 from controller.protocol.forest import Forest
@@ -61,14 +61,7 @@ class Proposer:
     async def propose(self, jobs: Sequence[RunningRequest], weights: Weights) -> Drafted | None:
         """None if no drafter is asked for anything in this step."""
         plan, started = self._plan, self._clock()
-        # Remote drafters are called first, so that they work while the local ones do. One that
-        # drafts ahead is called again only once its earlier drafts have been awaited.
-        names = sorted(plan.drafters, key=lambda name: self._pools[name].local)
-        pending = {name: self._call(name, jobs, plan.drafters[name]) for name in names}
-        drafts, calls = dict[str, Drafts](), dict[str, CallStats]()
-        for name in plan.drafters:
-            if reply := pending[name]:
-                drafts[name], calls[name] = await reply
+        drafts, calls, expected = await self._ask(jobs)
         if not calls:
             return None
 
@@ -81,7 +74,7 @@ class Proposer:
         acceptance = np.array([job.recent_acceptance for job in jobs])
         candidates = self._verifiable(score(drafts, sampled, acceptance, weights), plan.calibrated)
         now = self._clock()
-        return Drafted(candidates, calls, now - started, now - scoring, q)
+        return Drafted(candidates, calls, now - started, now - scoring, q, expected)
 
     def draft_ahead(
         self, jobs: Sequence[RunningRequest], drafted: Drafted | None, kept: Bools | None
@@ -91,6 +84,20 @@ class Proposer:
             if params.ahead and drafted and kept is not None and name in drafted.calls:
                 step = jobs, drafted.calls[name].depths, drafted.candidates, kept
                 self._aheads[name].begin(self._pools[name], params, *step, self._verify_seconds)
+
+    def observe(
+        self, jobs: Sequence[RunningRequest], drafts: Forest, verdict: Verdict, ended: Sequence[str]
+    ) -> None:
+        """Passes a committed step to the drafters that learn. A request that was cancelled
+        meanwhile is left out, because they have already been told to release it."""
+        for name in self._plan.learners if verdict.top_tokens else ():
+            observed = (
+                (tree, job)
+                for tree, job in enumerate(jobs)
+                if job.request.speculate and job.id in verdict.emitted
+                if not job.dropped or job.id in ended
+            )
+            self._pools[name].observe(observed, drafts, verdict)
 
     def commit(
         self, jobs: Sequence[RunningRequest], drafted: Drafted | None, kept: Bools | None,
@@ -113,20 +120,43 @@ class Proposer:
             link.release(request)
 
     def flush(self) -> Iterator[DrafterLoad]:
-        """Sends the releases to the drafters, and yields the loads that have changed."""
+        """Sends what is pending to the drafters, and yields the loads that have changed."""
         return filter(None, [link.flush() for link in self._links.values()])
 
     def close(self) -> None:
         self.follow(Plan())
 
+    async def _ask(
+        self, jobs: Sequence[RunningRequest]
+    ) -> tuple[dict[str, Drafts], dict[str, CallStats], Floats | None]:
+        """Returns the answers, cheapest first, and what the cheapest expects of its own drafts."""
+        asked = self._plan.drafters
+        # Remote drafters are called first, so that they work while the local ones do. But one that
+        # may be skipped waits for the cheapest.
+        names = sorted(asked, key=lambda name: self._pools[name].local)
+        pending = {
+            n: self._call(n, jobs, asked[n]) for n in names if asked[n].skip_from == math.inf
+        }
+        drafts, calls, expected = dict[str, Drafts](), dict[str, CallStats](), None
+        for index, (name, params) in enumerate(asked.items()):
+            reply = pending[name] if name in pending else self._call(name, jobs, params, expected)
+            if reply:
+                drafts[name], calls[name] = await reply
+                if index == 0 and len(asked) > 1:
+                    expected = drafts[name].expected_tokens(len(jobs))
+        return drafts, calls, expected
+
     def _call(
-        self, name: str, jobs: Sequence[RunningRequest], params: DraftParams
-    ) -> Awaitable[tuple[Drafts, CallStats]] | None:
+        self, name: str, jobs: Sequence[RunningRequest], params: DraftParams,
+        expected: Floats | None = None,
+    ) -> Awaitable[tuple[Drafts, CallStats]] | None:  # fmt: skip
         pool, wanted, probes = self._pools[name], params.depths, self._probes[name]
         probed = {job.id: probes.pop(job.id) for job in jobs if job.id in probes} if probes else {}
         wanted = {**wanted, **probed} if probed else wanted
         # A reply's last token is always a bonus token, so it needs no draft.
         depths = [min(wanted.get(job.id, 0), job.remaining - 1) for job in jobs]
+        if expected is not None:
+            depths = np.where(expected < params.skip_from, depths, 0).tolist()
         if not (any(depths) and pool.live):
             return None
         if params.ahead:

@@ -25,7 +25,7 @@ class RetrievalSpec(DrafterSpec):
         if not (embedding := find_tensors(self.target).get(EMBEDDING)):
             raise StartupError(
                 f"--drafter retrieval reads the weight {EMBEDDING}, which {self.target.name} does "
-                "not have. Use --drafter lookup, or a small model."
+                "not have. Use --drafter recycling, or a small model."
             )
         return RetrievalDrafter(self.options, map_tensor(embedding))
 

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from controller.protocol.arrays import Ints
-from workers.kernels.cpu import attention
+from workers.kernels.cpu import attention, ranking
 from workers.options import RuntimeOptions
 from workers.runtime.events import Event
 from workers.runtime.layout import Layout
@@ -21,7 +21,7 @@ from workers.sampling.grammar import GrammarError, Vocabulary
 from workers.sampling.keyed import logprob
 from workers.sampling.logits_processor import LogitsProcessor
 from workers.verifiers.native.acceptance import accept
-from workers.verifiers.native.packing import Packed, Rows
+from workers.verifiers.native.packing import Packed, Rows, by_request
 from workers.verifiers.native.runner import Launch, Outcomes, Runner
 from workers.verifiers.native.sequences import Sequence
 from workers.verifiers.results import Results
@@ -92,6 +92,10 @@ class CpuRunner(Runner):
         sources: list[int] = []
         targets: list[int] = []
         array = logits.numpy()
+        if taps.in_verdict:
+            every = np.arange(len(array))
+            top_tokens = ranking.top_tokens(np.ascontiguousarray(array), every, taps.in_verdict)
+            results.top_tokens |= by_request(trees, top_tokens)
         for sequence, rows in trees.items():
             first, stop, own = stop, stop + len(rows), slice(rows.start, rows.stop)
             if results.predicted is not None:

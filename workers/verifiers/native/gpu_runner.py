@@ -30,7 +30,7 @@ from workers.verifiers.native.device_acceptance import (
     DeviceAcceptance,
     unpack_logprobs,
 )
-from workers.verifiers.native.packing import Packed, Rows
+from workers.verifiers.native.packing import Packed, Rows, by_request
 from workers.verifiers.native.runner import Launch, Outcomes, Runner
 from workers.verifiers.native.sequences import Sequence
 from workers.verifiers.native.tree_inputs import Staged
@@ -49,6 +49,9 @@ class GpuRunner(Runner):
         )
         self._acceptance = DeviceAcceptance(
             max_rows, options.max_num_seqs, model.vocab_size, device.torch
+        )
+        self._top_tokens = torch.zeros(
+            max_rows, 2 * taps.in_verdict, dtype=torch.float32, device=device.torch
         )
         self._tapped = model.tap(taps.layers)
         self.graphs = (
@@ -80,6 +83,7 @@ class GpuRunner(Runner):
                 staged = self._acceptance.inputs.upload(layout, trees, results, size)
                 decide(size)
         scored = self._use_prompt_logits(packed.prompts, features)
+        top = Download([self._top_tokens[:size]]) if features and self._taps.in_verdict else None
         done, read = self._acceptance.download(trees, staged, results, size)
 
         def result() -> Outcomes:
@@ -87,6 +91,8 @@ class GpuRunner(Runner):
             results.seconds = done.seconds_since(started)
             for logprobs, count, download in scored:
                 logprobs += unpack_logprobs(download.arrays[0], count)
+            if top:
+                results.top_tokens = by_request(trees, top.arrays[0])
             return read()
 
         return Launch(done, result)
@@ -152,6 +158,8 @@ class GpuRunner(Runner):
         logits, slots = self.model.head(self._hidden[rows]), staged["slots"][rows]
         if group.rank == 0:
             self._taps.write_logits(paged, slots, logits)
+            if count := self._taps.in_verdict:
+                self._top_tokens[:size] = ranking.top_tokens(logits, count)
             acceptance.run(logits, staged["tokens"][rows], slots, paged.padding_slot)
         group.share(acceptance.outputs)
         paths = acceptance.paths(size)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from controller.protocol.arrays import Bools
+from controller.protocol.observations import TopTokens
 from controller.protocol.verifier import Batch
 from workers.runtime.layout import Layout
 from workers.verifiers.native.sequences import Sequence
@@ -55,3 +56,12 @@ def pack(batch: Batch, rows: Mapping[Sequence, int]) -> Packed:
     layout = Layout.of(tables, starts, list(rows.values()), chains, drafts)
     chunks = (size for sequence, size in rows.items() if sequence.id in batch.prefill)
     return Packed(layout, prompts, trees, verified, sum(chunks) if batch.prefill else 0)
+
+
+def by_request(trees: Rows, top_tokens: TopTokens) -> dict[str, TopTokens]:
+    """Splits rows that hold one tree after another."""
+    split, stop = {}, 0
+    for sequence, rows in trees.items():
+        first, stop = stop, stop + len(rows)
+        split[sequence.request.id] = top_tokens[first:stop]
+    return split

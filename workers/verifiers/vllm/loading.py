@@ -39,13 +39,13 @@ def load(
     except Exception as error:  # vLLM raises many exception types
         raise StartupError(f"vLLM could not load {model}: {error}") from error
 
-    if engine.worker.taps and not (
+    if engine.worker.cached_taps and not (
         engine.worker.returns_hidden_states and engine.caches_whole_context
     ):
         engine.close()
         raise StartupError(
             f"--drafter {', '.join(drafters)} needs the hidden states of every token, which vLLM "
-            f"cannot give for {model}. Use --drafter lookup, or a small model."
+            f"cannot give for {model}. Use --drafter recycling, or a small model."
         )
     verifier = VllmVerifier(engine, target, options, ranks)
     warm_up(verifier)

@@ -10,7 +10,7 @@ from torch import Tensor
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.drafters.registry import resolve_drafter
 from workers.runtime.device import Device
-from workers.runtime.taps import HiddenTap, top_tokens
+from workers.runtime.taps import HiddenTap, VerdictTap, top_tokens
 
 _HEAD_ROWS = 256  # prompt rows per call of the LM head, because logits are large
 
@@ -41,13 +41,13 @@ class FeatureExtractor:
         for tap in self.taps:
             if isinstance(tap, HiddenTap):
                 joined = torch.cat([by_layer[layer][: len(final)] for layer in tap.layers], dim=-1)
-                column = tap.project(joined.to(self._dtype))
-            elif tap.in_prompt and len(sampled) < len(final):
+                column = tap.project(joined.to(self._dtype)).to(tap.column.dtype)
+            elif not isinstance(tap, VerdictTap) and tap.in_prompt and len(sampled) < len(final):
                 column = torch.cat(
                     [top_tokens(head(rows), tap.count) for rows in torch.split(final, _HEAD_ROWS)]
                 )
             else:
-                column = final.new_zeros(len(final), tap.column.width, dtype=tap.column.dtype)
+                column = final.new_zeros(len(final), 2 * tap.count, dtype=torch.float32)
                 column[sampled] = top_tokens(logits, tap.count)
-            columns[tap.name] = column.to(tap.column.dtype)
+            columns[tap.name] = column
         return columns

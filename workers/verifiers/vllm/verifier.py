@@ -16,6 +16,7 @@ from cost_models.table import NodeType
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.checkpoints.weights import fingerprint
 from workers.options import RuntimeOptions
+from workers.runtime.taps import VerdictTap
 from workers.sampling.grammar import GrammarError, Matcher, Vocabulary
 from workers.verifiers.protocol import Verifier
 from workers.verifiers.results import Results
@@ -199,6 +200,8 @@ class VllmVerifier(Verifier):
 
     def _commit(self, held: _RequestState, done: WorkResult, results: Results) -> None:
         request, tokens = held.request, done.tokens
+        if (top_tokens := done.features.pop(VerdictTap.name, None)) is not None:
+            results.top_tokens[request.id] = top_tokens
         if done.features:
             self._store.write(done.pages, done.positions, done.features)
         if not held.pages:

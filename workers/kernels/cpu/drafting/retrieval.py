@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import carray, njit, typeof, types
-from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba import carray, njit, typeof
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from controller.protocol.arrays import Floats, Ints
 from controller.protocol.forest import ANCHOR
+from workers.kernels.cpu.drafting.jit import pointer
 from workers.kernels.cpu.drafting.matching import LONGEST_MATCH, copied_token, extended_length
 from workers.kernels.cpu.drafting.search import (
     NOWHERE,
@@ -29,7 +29,7 @@ from workers.kernels.cpu.drafting.vectors import Stored, widened
 Trees = tuple[tuple[Ints, Ints, Ints, Ints], Floats, Floats]
 """The columns of a `Forest`, the confidences [nodes] and the signals [nodes, kinds * signals]."""
 
-# numba does not accept a plain list of arrays, so a request passes the addresses of its `Text`.
+# A request passes the addresses of its `Text`.
 _REQUEST = np.dtype(
     [
         ("length", np.int64),
@@ -85,9 +85,9 @@ def _build_trees(
             _CUTOFF_SCALE * request["cutoff"],
         )
         text = Text(
-            carray(_pointer(request["tokens"]), (length,), np.int64),
-            carray(_pointer(request["contexts"]), (length, width), np.int16),
-            carray(_pointer(request["top"]), (length, 2 * settings.branches), np.float32),
+            carray(pointer(request["tokens"]), (length,), np.int64),
+            carray(pointer(request["contexts"]), (length, width), np.int16),
+            carray(pointer(request["top"]), (length, 2 * settings.branches), np.float32),
         )
         sources = anchor_sources(text, embedding, settings)
         if sources:
@@ -102,14 +102,6 @@ def _build_trees(
         ends[tree] = len(nodes)
     trees: Trees = _to_arrays(nodes, ends)
     return trees
-
-
-@intrinsic
-def _pointer(_typing, address):  # type: ignore[no-untyped-def]
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
-
-    return types.voidptr(address), generate
 
 
 @register_jitable

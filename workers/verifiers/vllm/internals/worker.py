@@ -11,6 +11,7 @@ from controller.protocol.arrays import Bools
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.runtime.device import Device
 from workers.runtime.staging import to_host
+from workers.runtime.taps import VerdictTap
 from workers.verifiers.vllm.arguments import LONGEST_CHAIN
 from workers.verifiers.vllm.internals.patches import patch_old_runner
 from workers.verifiers.vllm.internals.platform import ON_CPU, RELEASE
@@ -27,6 +28,7 @@ class WorkerInfo(NamedTuple):
     threads: int | None
     weight_bytes: int
     taps: int
+    cached_taps: int  # those whose features are kept for every cached token
     returns_hidden_states: bool  # whether the model can return the hidden states that taps read
 
 
@@ -76,7 +78,8 @@ class Worker(_PlatformWorker):
         runner, device, extractor = self.model_runner, self._claimed, self._extractor
         size = sum(weight.nbytes for weight in runner.get_model().parameters())
         returns_hidden = runner.use_aux_hidden_state_outputs or not extractor.layers
-        return WorkerInfo(device.name, device.threads, size, len(extractor.taps), returns_hidden)
+        taps = len(extractor.taps), sum(not isinstance(tap, VerdictTap) for tap in extractor.taps)
+        return WorkerInfo(device.name, device.threads, size, *taps, returns_hidden)
 
     def synchronize(self) -> None:
         self._claimed.wait()

@@ -1,0 +1,1 @@
+"""Token Recycling and SuffixDecoding: trees from what the target has already computed."""
