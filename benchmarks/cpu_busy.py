@@ -21,7 +21,7 @@ app = typer.Typer()
 
 
 @app.command()
-def small(workload: Path, rounds: int = 3) -> None:
+def small(workload: Path, rounds: int = 3, drafter: list[str] = Settings().drafter) -> None:
     """A random model whose steps are as short as a GPU's, on one thread, under 4 clients."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(Checkpoint.find(Settings().model).folder)
     shape = {"num_hidden_layers": 8, "hidden_size": 128, "num_attention_heads": 2}
@@ -31,13 +31,19 @@ def small(workload: Path, rounds: int = 3) -> None:
         transformers.LlamaForCausalLM(config).save_pretrained(model)
         tokenizer.save_pretrained(model)
         settings = {"model": model, "threads": 1, "policy": "fixed", "draft_length": 3}
-        measure(settings, workload, 4, rounds, {"max_tokens": 256, "ignore_eos": True})
+        measure(
+            settings | {"drafter": drafter},
+            workload,
+            4,
+            rounds,
+            {"max_tokens": 256, "ignore_eos": True},
+        )
 
 
 @app.command()
-def alone(workload: Path, rounds: int = 3) -> None:
+def alone(workload: Path, rounds: int = 3, drafter: list[str] = Settings().drafter) -> None:
     """The default model and settings, with one client."""
-    measure({}, workload, 1, rounds, {"max_tokens": 128})
+    measure({"drafter": drafter}, workload, 1, rounds, {"max_tokens": 128})
 
 
 def measure(

@@ -1,8 +1,13 @@
-"""Drafting ahead, repair and windows, each on and off, in turn on each prompt, at concurrency 1."""
+"""Each drafting option on and off, in turn on each prompt, at concurrency 1."""
 
 import asyncio
+import math
 from collections import defaultdict
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import typer
@@ -13,6 +18,7 @@ from cluster.settings.loading import parse_settings
 from cluster.tools.bench.load import run_load
 from cluster.tools.bench.workload import read_workload
 from controller.config import DraftingOptions
+from controller.policy.cascade import AddedTokens
 from controller.telemetry.counters import Counters
 from workers.checkpoints.checkpoint import Checkpoint
 
@@ -56,10 +62,32 @@ def ahead(workload: Path, prompts: int = 4, max_tokens: int = 64) -> None:
 
 
 @app.command()
-def repair(workload: Path, drafter: str = "retrieval", prompts: int = 12) -> None:
-    asyncio.run(
-        compare(read_workload(workload)[:prompts], drafter, DraftingOptions(repair=True), None)
-    )
+def repair(workload: Path, model: str = LARGE, drafter: str = SMALL, prompts: int = 8) -> None:
+    texts = read_workload(workload)[:prompts]
+    asyncio.run(compare(texts, model, drafter, DraftingOptions(repair=True), None))
+
+
+@app.command()
+def cheap_first(workload: Path, prompts: int = 8) -> None:
+    """`recycling` and a small model, with and without skipping the model. The first two prompts
+    only let the controller learn."""
+
+    async def measure() -> None:
+        controller, counted = await start(LARGE, ["recycling", SMALL]), defaultdict(Counters)
+        never = partial(patch.object, AddedTokens, "skip_from", return_value=math.inf)
+        for index, text in enumerate(read_workload(workload)[: 2 + prompts]):
+            request = await chat_request(LARGE, text, 128)
+            for way in ("on", "off") if index % 2 else ("off", "on"):
+                with nullcontext() if way == "on" else never():
+                    _, seconds, counters = await run(controller, replace(request, cache_salt=way))
+                counted[way] += replace(counters, seconds=seconds) if index > 1 else Counters()
+        for way, c in counted.items():
+            print(
+                f"{way}: {c.decoded_tokens / c.seconds:.1f} tokens/s, {c.tokens_per_step:.2f} a "
+                f"step; {c.draft_seconds:.1f} s of drafting, catching up included"
+            )
+
+    asyncio.run(measure())
 
 
 @app.command()
@@ -71,17 +99,19 @@ def window(workload: Path, context: int = 4000, prompts: int = 2) -> None:
         f"{tokenizer.decode(filler[: context - len(tokenizer.encode(text))])}\n\n{text}"
         for text in texts[:prompts]
     ]
-    asyncio.run(compare(padded, SMALL, DraftingOptions(window=True), 4))
+    asyncio.run(compare(padded, MEDIUM, SMALL, DraftingOptions(window=True), 4))
 
 
-async def compare(texts: list[str], drafter: str, on: DraftingOptions, depth: int | None) -> None:
-    controller = await start(MEDIUM, [drafter])
+async def compare(
+    texts: list[str], model: str, drafter: str, on: DraftingOptions, depth: int | None
+) -> None:
+    controller = await start(model, [drafter])
     if depth:
         await controller.use_policy("fixed", depth)
         controller.router.speculation.policy = CalibratedFixed()
     seconds, counted = defaultdict(float), defaultdict(Counters)
     for index, text in enumerate(texts):
-        request, replies = await chat_request(MEDIUM, text, 128), set()
+        request, replies = await chat_request(model, text, 128), set()
         for way in ("on", "off") if index % 2 else ("off", "on"):
             await controller.use_drafting_options(on if way == "on" else DraftingOptions())
             reply, taken, counters = await run(controller, request)

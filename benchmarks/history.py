@@ -1,10 +1,11 @@
-"""What drafts gain from earlier requests and from a `prediction`, with one client in one process."""
+"""What drafts gain from earlier requests and from a `prediction`, for one client."""
 
 import asyncio
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import count, product
 from pathlib import Path
 
 import typer
@@ -91,8 +92,8 @@ async def serve_history(controller: Controller, texts: list[str], drafters: list
 
 @app.command()
 def budgets(history: Path, workloads: list[Path], prompts: int = 8, earlier: int = 50) -> None:
-    """Tokens a step at fixed budgets, after `earlier` other prompts of HISTORY. Each workload gives
-    evenly spaced prompts with odd numbers, because the drafter's weights were fitted on even ones."""
+    """Tokens a step at fixed budgets, after `earlier` other prompts of HISTORY. Each workload
+    gives evenly spaced prompts with odd numbers, as the drafter was fitted on even ones."""
 
     async def measure() -> None:
         odd = {path.stem: read_workload(path)[1::2] for path in workloads}
@@ -118,21 +119,26 @@ def budgets(history: Path, workloads: list[Path], prompts: int = 8, earlier: int
 
 
 @app.command()
-def agent(earlier: int = 8) -> None:
-    """Each task is done for the `earlier` first names, and measured on the others."""
+def agent(earlier: int = 8, later: int = 3) -> None:
+    """Each task is first done for the `earlier` names. Then `later` of those jobs come again, and
+    as many with new names. Every prompt starts with a job number of its own."""
 
     async def measure() -> None:
-        variants = "retrieval", "recycling", "suffix"
-        controller = await start(MODEL, list(variants))
-        texts = [task.format(*names) for names, task in product(NAMES, TASKS)]
-        await serve_history(controller, texts[: earlier * len(TASKS)], ["recycling", "suffix"])
-        tally = Tally(controller)
-        for text in texts[earlier * len(TASKS) :]:
-            request = await chat_request(MODEL, text, MAX_TOKENS)
-            await tally.run("off", request, [], None)
-            for name in variants:
-                await tally.run(name, request, [name], None)
-        tally.print("agent")
+        variants, numbers = ["retrieval", "recycling", "suffix"], count(1040)
+        controller = await start(MODEL, variants)
+
+        def jobs(names: Sequence[tuple[str, str]]) -> list[str]:
+            return [f"Job {next(numbers)}. {t.format(*own)}" for own, t in product(names, TASKS)]
+
+        await serve_history(controller, jobs(NAMES[:earlier]), variants[1:])
+        for title, names in (
+            ("The same jobs", NAMES[:later]),
+            ("New names", NAMES[earlier:][:later]),
+        ):
+            tally = Tally(controller)
+            for text, name in product(jobs(names), variants):
+                await tally.run(name, await chat_request(MODEL, text, MAX_TOKENS), [name], None)
+            tally.print(title)
 
     asyncio.run(measure())
 

@@ -20,7 +20,7 @@ class PoolRange:
 class DraftingOptions:
     """The switches of docs/drafting-options.md. All but `rejection` need `adaptive`."""
 
-    ahead: bool = False
+    ahead: bool | None = False  # None: where it is measured to gain
     repair: bool = False
     window: bool = False
     rejection: bool = False

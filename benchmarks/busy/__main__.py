@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.busy import report
 from benchmarks.busy.checkpoints import SCHEMA
 from benchmarks.busy.clients import MAX_CLIENTS, SAMPLED, Clients, Sampling
-from benchmarks.busy.deployment import Deployments, Placement
+from benchmarks.busy.deployment import Deployments, Drafter, Placement
 from benchmarks.busy.measuring import Measurement, measure
 from benchmarks.busy.report import Cell
 from cost_models.roofline import CARDS
@@ -40,7 +40,9 @@ def main(
     requests: Annotated[list[int], typer.Option(min=1, max=MAX_CLIENTS)] = (4, 32, 64),
     sampling: Annotated[list[Kind], typer.Option()] = tuple(Kind),
     placement: Annotated[list[Placement], typer.Option()] = tuple(Placement),
+    drafter: Drafter = Drafter.DFLASH,
     policy: str = "adaptive",
+    draft_ahead: bool | None = None,
     seconds: Annotated[float, typer.Option(min=1, help="Measured, for each row.")] = 4.0,
     warm_up: Annotated[float, typer.Option(min=0, help="Seconds before that.")] = 2.0,
     json: Annotated[
@@ -51,7 +53,9 @@ def main(
     results: defaultdict[Cell, dict[Placement, Measurement]] = defaultdict(dict)
     typer.echo(report.header(), err=json)
     with TemporaryDirectory(prefix="dcut-busy-") as folder:
-        deployments = Deployments(Path(folder), policy)
+        deployments = Deployments(
+            Path(folder), drafter, {"policy": policy, "draft_ahead": draft_ahead}
+        )
         for name, where in product(card, placement):
             with deployments.serving(name.value, where) as (server, timeline):
                 for count, kind in product(requests, sampling):

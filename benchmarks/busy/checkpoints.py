@@ -10,6 +10,7 @@ from cost_models.published import BLOCK, QWEN3_8B, dflash_for
 from cost_models.roofline import ModelShape
 
 DFLASH = dflash_for(QWEN3_8B)
+SMALL_MODEL = ModelShape("Qwen/Qwen3-0.6B", 28, 1024, 16, 8, 128, 3072, QWEN3_8B.vocabulary)
 TOKEN_MARK = "~"  # once in every token's text, so that clients count tokens without parsing
 
 # The vocabulary starts with the end token and the 256 bytes, which a grammar needs. The tokens from

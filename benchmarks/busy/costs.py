@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from benchmarks.busy.checkpoints import SMALL_MODEL
 from cost_models.drafting import DraftWork
 from cost_models.model import CostModel
 from cost_models.published import BLOCK, QWEN3_8B, dflash_for, h20_draft_seconds, h20_table
@@ -16,16 +17,18 @@ class Costs:
 
     target: Callable[[int, int, int], float]  # of requests, rows and context
     drafter: Callable[[DraftWork], float]
+    small_model: Callable[[int, int, int], float]  # as for the target
 
     @classmethod
     def of(cls, name: str) -> "Costs":
         """The published measurements for the H20, and the roofline for the other cards."""
+        card = CARDS[name]
+        small = partial(step_seconds, card, SMALL_MODEL)
         if name == "H20":
             table = CostModel(h20_table())
-            return cls(lambda *shape: float(table.seconds(*shape)), h20_draft_seconds)
-        card = CARDS[name]
+            return cls(lambda *shape: float(table.seconds(*shape)), h20_draft_seconds, small)
         drafter = DrafterEstimate(card, dflash_for(QWEN3_8B), BLOCK)
-        return cls(partial(step_seconds, card, QWEN3_8B), drafter)
+        return cls(partial(step_seconds, card, QWEN3_8B), drafter, small)
 
     def draft(self, blocks: int, context: int) -> float:
         return self.drafter(DraftWork(1, blocks, 0, 0, 0, context))

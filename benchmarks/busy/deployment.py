@@ -1,11 +1,12 @@
 """Starts the application on a private Ray whose GPUs are stand-ins."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from benchmarks.busy import checkpoints, hook
 from benchmarks.busy.timeline import Timeline
@@ -28,13 +29,22 @@ class Placement(StrEnum):
         return 1 if self is Placement.BESIDE else 2
 
 
+class Drafter(StrEnum):
+    DFLASH = "dflash"
+    SMALL = "small"  # Qwen3-0.6B, which reads no features, and so can draft ahead
+
+
 class Deployments:
     """They share checkpoints and cost tables in `folder`, so each card is profiled once."""
 
-    def __init__(self, folder: Path, policy: str) -> None:
-        self._folder, self._policy = folder, policy
+    def __init__(self, folder: Path, drafter: Drafter, settings: Mapping[str, Any]) -> None:
+        self._folder, self._given = folder, settings
         self._target = checkpoints.write_target(folder / "target")
-        self._drafter = checkpoints.write_drafter(folder / "dflash")
+        self._drafter = (
+            checkpoints.write_target(folder / drafter, checkpoints.SMALL_MODEL)
+            if drafter is Drafter.SMALL
+            else checkpoints.write_drafter(folder / drafter)
+        )
 
     @contextmanager
     def serving(self, card: str, placement: Placement) -> Iterator[tuple[Server, Timeline]]:
@@ -49,11 +59,11 @@ class Deployments:
 
     def _settings(self, placement: Placement) -> Settings:
         beside = "verifier" if placement is Placement.BESIDE else None
-        pools = {"verifier": {}, "dflash": {"drafter": self._drafter, "beside": beside}}
+        pools = {"verifier": {}, "drafter": {"drafter": self._drafter, "beside": beside}}
         return parse_settings(
             {
                 "model": self._target,
-                "policy": self._policy,
+                **self._given,
                 "pools": pools,
                 "cache_dir": self._folder,
             }

@@ -20,8 +20,10 @@ from workers.runtime.taps import HiddenTap
 _DTYPE = torch.bfloat16
 
 
-class EmptyTarget(Model):
-    def __init__(self, checkpoint: Checkpoint, device: Device, dtype: str, group: Group) -> None:
+class EmptyModel(Model):
+    def __init__(
+        self, checkpoint: Checkpoint, device: Device, dtype: str, group: Group | None = None
+    ) -> None:
         self.checkpoint, self.device, self.group = checkpoint, device, group
         self.config = _with_tiny_cache(checkpoint)
         self.weights, self.weight_bytes = "none", int(QWEN3_8B.weight_bytes)

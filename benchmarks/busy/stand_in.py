@@ -10,11 +10,12 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.busy import drafter, models, target
+from benchmarks.busy import drafter, models, small_model, target
 from benchmarks.busy.clients import MAX_CLIENTS, PROMPT_TOKENS, REPLY_TOKENS
 from benchmarks.busy.costs import Costs
 from benchmarks.busy.timeline import Timeline, sleep_until
 from workers.drafters.dflash import loading
+from workers.runtime import model
 from workers.runtime.device import Device
 from workers.runtime.events import Event
 from workers.verifiers.native import loading as native_loading
@@ -27,10 +28,12 @@ def install(card: str, timeline: Timeline) -> None:
     costs = Costs.of(card)
     device = Device(torch.device("cpu"), f"stand-in {card}", None, _PROCESSORS)
     _replace(Device, claim=lambda *_: device, cache_tokens=lambda *_: _CACHE_TOKENS)
-    _replace(native_loading, Model=models.EmptyTarget)
+    _replace(native_loading, Model=models.EmptyModel)
+    _replace(model, Model=models.EmptyModel)
     _replace(loading, load_network=models.empty_network, load_tap=models.empty_tap)
     target.replace_graphs(costs, timeline)
     drafter.replace_graphs(costs, timeline)
+    small_model.replace_graphs(costs, timeline)
     _replace_waiting(timeline)
 
 

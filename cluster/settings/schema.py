@@ -49,8 +49,9 @@ class Settings(Section):
     """The maximum depth of a draft, in tokens. By default, the drafter's own limit."""
     max_step_ms: Annotated[float, Field(gt=0)] | None = None
     """Keep steps shorter than this, by verifying fewer drafts and prefilling in smaller chunks."""
-    draft_ahead: bool = False
-    """Keep drafting while a small batch is verified. The drafter needs a device of its own."""
+    draft_ahead: bool | None = None
+    """Keep drafting while a small batch is verified, which gives the drafter a process of its own.
+    By default, a drafter that has its own device does so while that measures as faster."""
     draft_repair: bool = False
     """After a rejection, repair the rest of the draft and propose it again."""
     draft_window: bool = True

@@ -1,6 +1,7 @@
 """Follows one drafter's work for one verifier, and fills in the details of its parameters."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
@@ -10,6 +11,7 @@ import numpy as np
 from controller.policy.cascade import AddedTokens
 from controller.policy.drafter_stats import DrafterStats, DraftEstimate
 from controller.policy.step_cost import StepCost
+from controller.policy.trial import Trial
 from controller.protocol.arrays import Bools, Ints
 from controller.protocol.drafter import DrafterInfo
 from controller.protocol.orders import DraftAheadParams, DraftParams
@@ -35,6 +37,7 @@ class DrafterTracker:
         self.usual_seconds = 0.0  # the planned wait of a step, without any catching up
         self._speculation, self._verifier = speculation, verifier
         self._windows, self._windowed, self._ahead = Windows(), False, False
+        self._trials = defaultdict[int, Trial](Trial)  # of drafting ahead, by number of requests
         self._added = AddedTokens()
         self._processed: dict[str, int] = {}  # tokens of each request, by the drafter's last reply
         self._waited = 0.5  # when drafting ahead: the recent wait, as a share of a call's time
@@ -45,7 +48,9 @@ class DrafterTracker:
     ) -> DraftEstimate:  # fmt: skip
         drafting_options, requests = self._speculation.drafting_options, [job.id for job in jobs]
         self._windowed = drafting_options.window and drafter.windowed
-        self._ahead = drafting_options.ahead and self._can_draft_ahead(drafter, step_cost)
+        self._ahead = self._can_draft_ahead(drafter, step_cost) and (
+            self._trials[len(jobs)].on if drafting_options.ahead is None else drafting_options.ahead
+        )
         visible = np.minimum(lengths, self._windows.sizes(jobs)) if self._windowed else lengths
         backlog = np.minimum(
             lengths - [self._processed.get(request, 0) for request in requests], visible
@@ -105,6 +110,10 @@ class DrafterTracker:
             call_stats.work and call_stats.work.backlog > _STEP_TOKENS * len(report.decode)
         ):
             self._learn_cost(call_stats, scoring_seconds)
+        if len(report.decode) <= _MAX_AHEAD and report.cohorts == 1 and not report.prefill:
+            tokens = sum(map(len, report.verdict.emitted.values()))
+            ahead = call_stats.waited is not None
+            self._trials[len(report.decode)].record(ahead, tokens, report.seconds)
         read = (report.lengths - call_stats.unread).tolist()
         self._processed.update(
             compress(zip(report.decode, read, strict=True), call_stats.depths.tolist())

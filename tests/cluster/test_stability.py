@@ -18,6 +18,7 @@ from cluster.trace.reader import read_trace
 from cost_models.table import CostTable
 from tests.support.engine import Engine
 from tests.support.http import serve
+from workers.verifiers.seed_file import read_seed
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests/formats"
@@ -52,6 +53,14 @@ def test_a_cost_table_of_version_1_opens_whole():
         2,
         "measured",
     )
+
+
+def test_a_seed_of_version_1_opens_whole():
+    stored = pq.read_table(path := SAMPLES / "seed-v1.seed")
+    seed = read_seed(path, json.loads(stored.schema.metadata[b"dcut.seed"])["weights"], 49152)
+    rows = stored.to_pylist()
+    assert seed.contexts.tolist() == [[row["previous"], row["token"]] for row in rows]
+    assert seed.top_tokens.tolist() == [row["successors"] + row["probabilities"] for row in rows]
 
 
 def test_a_trace_of_version_1_opens_whole():

@@ -68,7 +68,7 @@ def no_implicit_synchronisation():
 
 
 def test_a_step_has_one_synchronisation_whatever_its_requests_ask_for(target, monkeypatch):
-    verifier = startup.load_verifier(target, OPTIONS, ["retrieval:prompt_branches=on"])
+    verifier = startup.load_verifier(target, OPTIONS, ["retrieval:prompt_branches=on", "suffix"])
     rules = Rules(-1.0, -1.0, 0.7, {5: 2.0}, 2, "any")
     ruled = Request("ruled", tiny.prompt(0, 4), 9, Sampling(0.9, 0.9, 30, seed=-3), rules=rules)
     scored = Request("scored", tiny.prompt(1, 6), 10, logprobs=2, prompt_logprobs=True)
@@ -178,12 +178,16 @@ def test_a_later_batch_spoils_no_logits_and_no_pages_of_one_in_flight(target):
 
 
 def test_features_follow_the_accepted_path(target):
-    verifier = startup.load_verifier(target, OPTIONS, ["retrieval"])
+    verifier = startup.load_verifier(target, OPTIONS, ["retrieval", "recycling"])
     request = Request("r", prompt := tiny.prompt(0, 29), 99)
     right = tiny.greedy(target, prompt, 4)
     verifier.step(Batch(admit=(request,), prefill={"r": 29}))
     drafts = Forest.of([0] * 4, [right[1] ^ 1, right[1], right[2] ^ 1, right[2]], [-1, -1, 1, 1])
-    verifier.step(Batch(decode=("r",), drafts=drafts))
+    reported = verifier.step(Batch(decode=("r",), drafts=drafts)).top_tokens["r"]
+    paths = [], [right[1] ^ 1], [right[1]], [right[1], right[2] ^ 1], [right[1], right[2]]
+    for row, path in zip(reported, paths, strict=True):
+        chances, tokens = logits(target, [*prompt, right[0], *path])[-1].softmax(-1).topk(8)
+        assert np.allclose(row, torch.cat([tokens, chances]), atol=1e-4)
     verifier.step(
         Batch(admit=(Request("whole", prompt + right, 99, cache_salt="x"),), prefill={"whole": 32})
     )

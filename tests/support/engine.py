@@ -88,14 +88,14 @@ class VerifierPort:
 class DrafterPort:
     def __init__(self, host, engine):
         self.host, self.engine = host, engine
-        self.calls, self.failure = [], None
+        self.calls, self.failure, self.seconds = [], None, 1e-5
 
     def kill(self):
         self.failure = WorkerLostError()
 
     def begin(self, call):
         self.calls.append(call)
-        self.engine.now += 1e-5 * bool(call.requests)
+        self.engine.now += self.seconds * bool(call.requests)
         if self.failure:
             raise self.failure
 
@@ -103,7 +103,7 @@ class DrafterPort:
         def submit(calls):
             self.begin(calls[0][1])
             _, replies = self.host.submit(calls)
-            timed = {"seconds": 1e-5, "queue_seconds": 0.0, "device_seconds": 0.0}
+            timed = {"seconds": self.seconds, "queue_seconds": 0.0, "device_seconds": 0.0}
             return Submitted(None, lambda: [reply._replace(**timed) for reply in replies()])
 
         return LocalDrafter(SimpleNamespace(submit=submit, forget=self.host.forget))
@@ -118,7 +118,7 @@ class DrafterPort:
     async def propose(self, caller, call):
         self.begin(call)
         reply = sent(await self.service.propose(caller, sent(call)))
-        return reply._replace(seconds=1e-5, queue_seconds=0.0)
+        return reply._replace(seconds=self.seconds, queue_seconds=0.0)
 
 
 class Engine:

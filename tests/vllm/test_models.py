@@ -23,7 +23,9 @@ GIVEN = {"backend": "vllm", "enforce_eager": True, "engine_args": {"block_size":
 OPTIONS = RuntimeOptions(threads=1, kv_cache_memory_bytes=4 << 20, **GIVEN)
 
 
-@pytest.mark.parametrize(("family", "drafter"), [("gemma3_text", "lookup"), ("phi", "retrieval")])
+@pytest.mark.parametrize(
+    ("family", "drafter"), [("gemma3_text", "recycling"), ("phi", "retrieval")]
+)
 def test_the_controller_speculates_on_other_architectures(tiny_model, family, drafter):
     model = tiny_model(family)
     prompts = [tiny.prompt(seed, 20) * 3 for seed in range(3)]

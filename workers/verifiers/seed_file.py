@@ -43,6 +43,7 @@ class SeedFile:
         header = json.dumps({"version": FORMAT_VERSION, "weights": self._weights})
         table = pa.table(columns, metadata={_METADATA_KEY: header})
         partial = self.path.with_name(f".{self.path.name}.{os.getpid()}")
+        partial.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(table, partial, write_page_checksum=True)
         partial.replace(self.path)
 

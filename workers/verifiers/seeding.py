@@ -8,7 +8,6 @@ from itertools import count, cycle, islice
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from controller.protocol.observations import Seed
 from controller.protocol.requests import Request, Sampling
@@ -27,18 +26,17 @@ _CPU_REQUESTS, _GPU_REQUESTS = 16, 128  # at once; more would yield no more rows
 Progress = Callable[[float], None]
 
 
-def cached_seed(verifier: Verifier, target: Checkpoint, folder: Path) -> Seed | None:
+def cached_seed(verifier: Verifier, target: Checkpoint, folder: Path) -> Seed:
     """Returns the model's stored seed if it is valid, or else makes and stores a small one."""
     file = SeedFile(folder, target, verifier.weights)
+    if seed := _load(file):
+        return seed
+    seed = generate(verifier, target, _FIRST_SECONDS, lambda _: None)
     try:
-        with _locked(file):  # one replica generates for all
-            if (seed := _load(file)) is None:
-                seed = generate(verifier, target, _FIRST_SECONDS, lambda _: None)
-                file.save(seed)
-            return seed
+        file.save(seed)
     except OSError as error:
         logger.warning("The drafter's seed cannot be kept in %s: %s", folder, error)
-        return _load(file)
+    return seed
 
 
 def extend_seed(
@@ -47,8 +45,7 @@ def extend_seed(
     """Adds to the stored seed. Servers may start meanwhile, and use the one that is there."""
     file = SeedFile(folder, target, verifier.weights)
     seed = generate(verifier, target, seconds, progress, _load(file))
-    with _locked(file):
-        file.save(seed)
+    file.save(seed)
     return seed, file.path
 
 
@@ -93,11 +90,6 @@ def _requests(target: Checkpoint, length: int, longest: int, first: int) -> Iter
     for number, tokens in zip(count(first), cycle(openings[start:] + openings[:start])):
         sampling, name = Sampling(0.8, seed=number), f"seed-{number}"
         yield Request(name, tuple(tokens or [0]), length, sampling, target.stop_tokens)
-
-
-def _locked(file: SeedFile) -> FileLock:
-    file.path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(file.path.with_suffix(".lock"))
 
 
 def _load(file: SeedFile) -> Seed | None:

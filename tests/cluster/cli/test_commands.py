@@ -110,7 +110,8 @@ def test_a_busy_port_is_named(target):
 
 def test_profile_measures_a_tensor_parallel_verifier(target, tmp_path):
     options = "--tensor-parallel-size", 2, "--cache-dir", tmp_path, "--output", tmp_path / "t.csv"
-    result = dcut("profile", target, *options)
+    result = dcut("profile", target, *options, "--seed-seconds", 1)
+    assert len(list(tmp_path.glob("cost-tables/*.seed"))) == 1
     assert (result.returncode, "TP2" in result.stdout) == (0, True), result.stderr
     assert (tmp_path / "t.csv").read_text().startswith("requests,packed_tokens")
 

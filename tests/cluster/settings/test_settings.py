@@ -53,6 +53,11 @@ def test_a_bad_setting_is_named(values, message):
         parse_settings(values)
 
 
+def test_a_config_may_name_the_earlier_default_drafter_beside_its_pools():
+    settings = parse_settings({"drafter": "retrieval", "pools": {"a": {"drafter": "lookup"}}})
+    assert settings.drafter_names == ["lookup"]
+
+
 @pytest.mark.parametrize("given", [["http://a", "http://b"], ['["http://a", "http://b"]']])
 def test_origins_may_be_given_as_for_vllm(given):
     assert parse_settings({"allowed_origins": given}).allowed_origins == ["http://a", "http://b"]

@@ -2,8 +2,10 @@ import asyncio
 
 import pytest
 
+from cluster.settings.schema import Settings
 from cluster.tools.bench.load import run_load
 from cluster.tools.bench.results import append_run, read_runs, summarise
+from cluster.tools.bench.runner import Benchmark, interleave
 from cluster.tools.bench.workload import read_workload
 from tests.support.runs import run
 from workers.errors import StartupError
@@ -43,6 +45,14 @@ def test_speed_ups_are_paired_by_round():
     assert paper.speed_ups == pytest.approx([2, 3])
     assert (paper.tokens_per_second, paper.differing_replies) == (15, 1)
     assert (paper.counters.tokens_per_step, paper.counters.wasted_share) == (2.5, 0.25)
+
+
+@pytest.mark.parametrize(("rounds", "history"), [(3, ["x"]), (2, ["x", "d"])])
+def test_with_a_history_no_prompt_may_come_twice(rounds, history):
+    benchmark = Benchmark(Settings(), list("abcde"), 2, 9, 0.0, history)
+    benchmark.check_history(list(interleave(["adaptive"], [1, 2], rounds - 1)))
+    with pytest.raises(StartupError, match="no prompt may come twice"):
+        benchmark.check_history(list(interleave(["adaptive"], [1, 2], rounds)))
 
 
 def test_results_survive_a_cut_off_write(tmp_path):

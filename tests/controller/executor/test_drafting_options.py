@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from cluster.settings.schema import Settings
 from controller.config import DraftingOptions
 from controller.executor.drafting.ahead import likeliest_outcomes
 from controller.executor.drafting.repair import Repair
@@ -63,6 +64,15 @@ def test_the_likeliest_outcomes_lie_just_below_the_cut():
         Candidates(forest, chance, chance), np.array([1, 0, 1, 0, 0], bool)
     )
     assert outcomes == [(0, (10, 20), False), (0, (11,), True)]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_by_default_a_drafter_with_its_own_device_tries_drafting_ahead(target, remote):
+    config = {"drafting_options": Settings().controller.drafting_options}
+    engine = Engine(target, target, config=config, remote=remote, draft_length=2)
+    engine.run([Request("r", tiny.prompt(0, 20), 300)])
+    counters = engine.status.counters
+    assert (0.2 < counters.ahead_steps / counters.draft_steps < 0.7) == remote
 
 
 def test_drafts_made_ahead_are_as_good_and_spare_the_wait(target):

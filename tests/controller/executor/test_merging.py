@@ -65,7 +65,7 @@ def plain(target):
 @pytest.mark.parametrize("policy", ["adaptive", "paper", "fixed"])
 @pytest.mark.parametrize(
     "drafters",
-    ["lookup", "retrieval", "dflash", "small retrieval", "dflash retrieval small lookup"],
+    ["lookup", "retrieval", "dflash", "small retrieval", "dflash suffix small lookup"],
 )
 def test_replies_equal_plain_decoding(target, named, plain, drafters, policy):
     requests, replies = plain

@@ -48,7 +48,7 @@ def dflash(model, tmp_path_factory):
 @pytest.fixture(scope="module", params=BACKENDS)
 def loaded(request, model, dflash):
     options, rank = request.param
-    drafters = ["retrieval", "retrieval:branches=2,prompt_branches=on", dflash[1]]
+    drafters = ["retrieval", "retrieval:branches=2,prompt_branches=on", dflash[1], "recycling"]
     verifier = startup.load_verifier(model, options, drafters, rank)
     yield verifier
     if rank:
@@ -322,6 +322,18 @@ def test_features_are_the_references_also_after_a_prefix_hit(model, dflash, veri
         assert not top[:-7].any()
         np.testing.assert_array_equal(prompt_top[:, :2], likeliest[3:, :2])
         np.testing.assert_allclose(np.linalg.norm(sketch, axis=1), 1, atol=1e-2)
+
+
+def test_every_verified_row_has_its_top_tokens_in_the_verdict(model, verifier):
+    prompts = {"a": tiny.prompt(30, 9), "b": tiny.prompt(31, 40)}
+    start(verifier, *(ask(name, prompt, 9) for name, prompt in prompts.items()))
+    a, b = (tiny.greedy(model, prompt, 3) for prompt in prompts.values())
+    chains = {"b": [b[1], wrong(b[2]), 7], "a": []}
+    found = verify(verifier, **chains).top_tokens
+    for name, rows in ("a", [a[0]]), ("b", [b[0], *chains["b"]]):
+        chances, top = logits(model, [*prompts[name], *rows])[-len(rows) :].softmax(-1).topk(8)
+        np.testing.assert_allclose(found[name], torch.cat([top, chances], 1), atol=1e-4)
+    assert not verifier.step(Batch(decode=("a",), features=False)).top_tokens
 
 
 def test_logprobs_are_the_references(model, verifier):

@@ -47,22 +47,22 @@ _ENTRIES = (
     _Entry(False, _ANY, _ANY, -0.05, -0.15, 0.0),
 )
 # For a match: a constant, the logarithm of its length, its length, and the logarithm of its rank.
-_OWN_TEXT = -0.7, 1.7, 0.025, -1.0
-_CORPUS = -1.25, 1.45, 0.05, -0.85
+_IN_TEXT = -0.7, 1.7, 0.025, -1.0
+_IN_CORPUS = -0.2, 2.05, -0.04, -1.15  # fitted to repeated tasks, which `suffix` is for
 _IN_PROMPT, _NEAR_CURSOR = 1.15, 0.7  # added to that
 _IN_PREDICTION = 2.15  # not fitted: enough to outweigh a match in the prompt at the cursor
 _RESUME = 0.2  # the weight of each token at the cursor just after an edit, divided by the lag
 _RESUMED = 4  # how many such tokens, and the most lag
 _UNKNOWN = 3.3  # the weight of a token that no source has
 
+OWN_TEXT, CORPUS, OWN_TABLE, OTHER = range(4)  # the kinds of source
 PLACES = 256  # in the hash table of candidates; more than all sources can fill
 CANDIDATE = np.dtype(
     [
         ("token", np.int32),
         ("matched", np.int32),  # the longest match that it follows
         ("weight", np.float32),
-        ("from_text", np.float32),  # a part of that weight
-        ("from_own", np.float32),  # another, from the request's own table
+        ("parts", np.float32, 4),  # of that weight, by the kind of source
         ("place", np.int32),
     ]
 )
@@ -108,7 +108,7 @@ def _from_texts(
     count, total, found = 0, 0.0, votes.found
     near = sources.cursor if sources.lag < MAX_LAG else -NEAR
     for own in True, False:
-        text, model = (sources.text, _OWN_TEXT) if own else (sources.corpus, _CORPUS)
+        text, model = (sources.text, _IN_TEXT) if own else (sources.corpus, _IN_CORPUS)
         if not text.length:
             continue
         for rank in range(search(text, context, 1 if own else 2, near if own else -NEAR, found)):
@@ -120,13 +120,14 @@ def _from_texts(
                 if position < sources.reply_start:
                     odds += _IN_PREDICTION if position < sources.prompt_start else _IN_PROMPT
             weight = math.exp(odds)
-            count = _vote(votes, count, token_at(text, position), weight, matched, False)
+            kind = OWN_TEXT if own else CORPUS
+            count = _vote(votes, count, token_at(text, position), weight, matched, kind)
             total += weight
     if at_anchor and 0 < sources.lag <= _RESUMED:
         for position in range(near, near + _RESUMED):
             token = token_at(sources.text, position)
             if token != END:
-                count = _vote(votes, count, token, _RESUME / sources.lag, 0, False)
+                count = _vote(votes, count, token, _RESUME / sources.lag, 0, OTHER)
                 total += _RESUME / sources.lag
     return count, total
 
@@ -152,16 +153,17 @@ def _from_tables(
             top = max(top, mass[way, slot] if tokens[way, slot] != skipped else np.float32(0))
         weight = math.exp(constant + by_rows * math.log(rows) + by_top * top / rows)
         total += weight
+        kind = OWN_TABLE if own else OTHER
         lightest = least * total * rows / weight
         for slot in range(SLOTS if top > lightest else 0):
             if mass[way, slot] > lightest and tokens[way, slot] != skipped:
                 share = weight * mass[way, slot] / rows
-                count = _vote(votes, count, to_int(tokens[way, slot]), share, 0, own)
+                count = _vote(votes, count, to_int(tokens[way, slot]), share, 0, kind)
     return count, total
 
 
 @borrowing
-def _vote(votes: Votes, count: int, token: int, weight: float, matched: int, own: bool) -> int:
+def _vote(votes: Votes, count: int, token: int, weight: float, matched: int, kind: int) -> int:
     """Adds weight to a token. Returns the new number of candidates."""
     place = token & (PLACES - 1)
     while votes.places[place] and votes.candidates[votes.places[place] - 1]["token"] != token:
@@ -169,11 +171,12 @@ def _vote(votes: Votes, count: int, token: int, weight: float, matched: int, own
     if not votes.places[place]:
         new = votes.candidates[count]
         new["token"], new["matched"], new["place"] = token, 0, place
-        new["weight"] = new["from_text"] = new["from_own"] = 0
+        new["weight"] = 0
+        for part in range(4):
+            new["parts"][part] = 0
         count = votes.places[place] = count + 1
     candidate = votes.candidates[votes.places[place] - 1]
     candidate["weight"] += weight
-    candidate["from_text"] += weight if matched else 0
-    candidate["from_own"] += weight if own else 0
+    candidate["parts"][kind] += weight
     candidate["matched"] = max(candidate["matched"], matched)
     return count

@@ -12,7 +12,16 @@ from numpy.typing import NDArray
 from controller.protocol.arrays import Floats, Ints
 from controller.protocol.forest import ANCHOR
 from workers.kernels.cpu.drafting.jit import to_int
-from workers.kernels.cpu.drafting.mixture import CANDIDATE, PLACES, Sources, Votes, estimate
+from workers.kernels.cpu.drafting.mixture import (
+    CANDIDATE,
+    CORPUS,
+    OWN_TABLE,
+    OWN_TEXT,
+    PLACES,
+    Sources,
+    Votes,
+    estimate,
+)
 from workers.kernels.cpu.drafting.successors import Table, table_at
 from workers.kernels.cpu.drafting.text_index import CONTEXT, MATCHES, Array, index_at, read_context
 
@@ -33,25 +42,22 @@ class _Node(NamedTuple):
     token: int
     depth: int
     confidence: float
-    # The signals: two shares of that confidence, and the longest match.
-    from_text: float
-    from_own: float
-    matched: int
+    signals: tuple[float, float, float, float]  # three sources' shares, and the longest match
 
 
 @njit(cache=True, nogil=True)
 def build_trees(requests: NDArray[np.void], seed: Table, most: int) -> tuple[Ints, Floats]:
-    """Returns a `Forest`'s columns [4, nodes], and [nodes, 4] each confidence and its signals.
+    """Returns a `Forest`'s columns [4, nodes], and [nodes, 5] each confidence and its signals.
     `requests` are `REQUEST` records, and each gets at `most` that many nodes."""
     links, values = (
         np.empty((4, len(requests) * most), np.int64),
-        np.empty((len(requests) * most, 4)),
+        np.empty((len(requests) * most, 5)),
     )
     contexts = np.empty((most + 1, CONTEXT), np.int32)  # after the anchor, and after each node
     votes = Votes(
         np.empty(PLACES, CANDIDATE), np.zeros(PLACES, np.int32), np.empty((2, MATCHES), np.int64)
     )
-    offers = [_Node(0, 0, 0, 0.0, 0.0, 0.0, 0) for _ in range(0)]  # typed, for numba
+    offers = [_Node(0, 0, 0, 0.0, (0.0, 0.0, 0.0, 0.0)) for _ in range(0)]  # typed, for numba
     frontier = [(0.0, 0) for _ in range(0)]  # a heap of the offers, by their negated survival
     size = 0
     for tree in range(len(requests)):
@@ -71,8 +77,9 @@ def build_trees(requests: NDArray[np.void], seed: Table, most: int) -> tuple[Int
             node = offers[offer]
             links[0, size], links[1, size] = tree, node.token
             links[2, size], links[3, size] = node.parent, node.depth
-            values[size, 0], values[size, 1] = node.confidence, node.from_text
-            values[size, 2], values[size, 3] = node.from_own, math.log1p(node.matched)
+            values[size, 0] = node.confidence
+            for column, signal in enumerate(node.signals):
+                values[size, 1 + column] = signal
             parent, depth, survival, size = size, node.depth, -negated, size + 1
             above = 0 if node.parent == ANCHOR else node.parent - first + 1
             contexts[size - first, 0] = node.token
@@ -94,11 +101,10 @@ def _offer_children(
         weight = np.float64(vote["weight"])
         if weight >= needed * total:
             heapq.heappush(frontier, (-survival * weight / total, len(offers)))
-            shares = vote["from_text"] / weight, vote["from_own"] / weight
-            offers.append(_Node(
-                parent, to_int(vote["token"]), depth + 1, weight / total,
-                shares[0], shares[1], to_int(vote["matched"]),
-            ))  # fmt: skip
+            parts = vote["parts"]
+            shares = parts[OWN_TEXT] / weight, parts[CORPUS] / weight, parts[OWN_TABLE] / weight
+            signals = *shares, math.log1p(to_int(vote["matched"]))
+            offers.append(_Node(parent, to_int(vote["token"]), depth + 1, weight / total, signals))
 
 
 @register_jitable
