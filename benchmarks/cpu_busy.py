@@ -21,7 +21,7 @@ app = typer.Typer()
 
 
 @app.command()
-def small(workload: Path, rounds: int = 3, drafter: list[str] = Settings().drafter) -> None:
+def small(workload: Path, rounds: int = 3, drafter: str = "recycling") -> None:
     """A random model whose steps are as short as a GPU's, on one thread, under 4 clients."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(Checkpoint.find(Settings().model).folder)
     shape = {"num_hidden_layers": 8, "hidden_size": 128, "num_attention_heads": 2}
@@ -41,7 +41,7 @@ def small(workload: Path, rounds: int = 3, drafter: list[str] = Settings().draft
 
 
 @app.command()
-def alone(workload: Path, rounds: int = 3, drafter: list[str] = Settings().drafter) -> None:
+def alone(workload: Path, rounds: int = 3, drafter: str = "recycling") -> None:
     """The default model and settings, with one client."""
     measure({"drafter": drafter}, workload, 1, rounds, {"max_tokens": 128})
 

@@ -88,7 +88,8 @@ class ChoiceBuilder:
                 )
                 raise ApiError(f"logprobs: {message}", "logprobs")
         base = self._base_request(body, await grammar_for(body, syntax, self._vocabulary))
-        prediction = await self._encoder.prediction(body.prediction.text, context)
+        predicted = body.prediction.text if body.speculation else ""
+        prediction = await self._encoder.prediction(predicted, context)
         choices: list[Choice] = []
         for prompt, length in zip(prompts, lengths, strict=True):
             tokens = tuple(prompt.tokens)

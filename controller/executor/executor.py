@@ -84,8 +84,8 @@ class Executor:
         batch, kept = _add_drafts(batch, drafted, budget, plan) if drafted else (batch, None)
         self._proposer.draft_ahead(decode, drafted, kept)
         verdict, held_up = await self._verify(batch)
+        self._proposer.observe(decode, batch.drafts, verdict)
         ended = self._requests.commit((*decode, *chunks), verdict)
-        self._proposer.observe(decode, batch.drafts, verdict, ended)
         self._proposer.commit(decode, drafted, kept, verdict, ended)
 
         return Report(

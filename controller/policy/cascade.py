@@ -9,7 +9,7 @@ from controller.protocol.candidates import Candidates
 
 # Requests are grouped by the tokens that the cheapest drafter expects to be accepted.
 _EDGES = np.array([1.5, 2, 3, 4, 6, 8, 12])
-_MEMORY = 1000  # trees after which old evidence's weight has decayed to 1/e
+_MEMORY = 2000  # trees after which old evidence's weight has decayed to 1/e
 _EVIDENCE = 5.0  # trees in a group. Below that, the drafter is asked again, to measure its gain.
 _OWN_SHARE = 0.5  # of the highest confidence in a node
 
@@ -37,11 +37,16 @@ class AddedTokens:
         self._trees, self._tokens = np.zeros((2, len(_EDGES) + 1))
 
     def learn(self, expected: Floats, added: Floats) -> None:
-        """Both are [requests], with NaN in `added` where this drafter was not asked."""
-        asked, decay = ~np.isnan(added), math.exp(-len(added) / _MEMORY)
-        groups, size = _EDGES.searchsorted(expected[asked], "right"), len(self._trees)
-        self._trees = decay * self._trees + np.bincount(groups, minlength=size)
-        self._tokens = decay * self._tokens + np.bincount(groups, added[asked], size)
+        """Both have a value for each request that this drafter was asked for."""
+        groups, size = _EDGES.searchsorted(expected, "right"), len(self._trees)
+        self._trees += np.bincount(groups, minlength=size)
+        self._tokens += np.bincount(groups, added, size)
+
+    def age(self, trees: int) -> None:
+        """Call it for every step, whether this drafter was asked or not."""
+        decay = math.exp(-trees / _MEMORY)
+        self._trees *= decay
+        self._tokens *= decay
 
     def skip_from(self, price: float) -> float:
         """The expectation from which the drafter adds less than the `price` of asking it, in tokens

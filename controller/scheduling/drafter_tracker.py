@@ -102,18 +102,24 @@ class DrafterTracker:
             return self.usual_seconds
         return self.forecast(work._replace(backlog=0))
 
+    def step_passed(self, name: str, report: Report) -> None:
+        """Called for every step, even if the drafter had no part in it."""
+        self.stats.time_passed(report.seconds / report.cohorts)
+        self._added.age(requests := len(report.decode))
+        if requests in self._trials and report.cohorts == 1 and not report.prefill:
+            call = report.drafted.calls.get(name) if report.drafted else None
+            ahead = call.waited is not None if call else self._ahead
+            tokens = sum(map(len, report.verdict.emitted.values()))
+            self._trials[requests].record(ahead, tokens, report.seconds)
+
     def record(
         self, report: Report, call_stats: CallStats, scoring_seconds: float, analysed: bool
     ) -> None:
-        """Called for every step. Calls that catch up are rare, so all of them are learnt from."""
+        """Called for every call. Calls that catch up are rare, so all of them are learnt from."""
         if analysed or (
             call_stats.work and call_stats.work.backlog > _STEP_TOKENS * len(report.decode)
         ):
             self._learn_cost(call_stats, scoring_seconds)
-        if len(report.decode) <= _MAX_AHEAD and report.cohorts == 1 and not report.prefill:
-            tokens = sum(map(len, report.verdict.emitted.values()))
-            ahead = call_stats.waited is not None
-            self._trials[len(report.decode)].record(ahead, tokens, report.seconds)
         read = (report.lengths - call_stats.unread).tolist()
         self._processed.update(
             compress(zip(report.decode, read, strict=True), call_stats.depths.tolist())
@@ -137,8 +143,8 @@ class DrafterTracker:
         own = nodes[credited[nodes] & caught_up[trees]]
         if (expected := report.drafted.expected) is not None:
             tokens = candidates.survival[own] * outcomes.kept[own]
-            added = np.bincount(forest.tree[own], tokens, len(jobs))
-            self._added.learn(expected, np.where(caught_up, added, np.nan))
+            added = np.bincount(forest.tree[own], tokens, len(jobs)).astype(np.float64)
+            self._added.learn(expected[caught_up], added[caught_up])
         verified_depth = np.zeros(len(jobs), np.int64)
         np.maximum.at(verified_depth, forest.tree[verified], forest.depth[verified])
         stats.learn_survivals(

@@ -117,8 +117,8 @@ class Planner:
         """`jobs` are the requests that the step decoded, with None for any since cancelled."""
         report = step.report
         after_prefill, self._prefilled = self._prefilled, bool(report.prefill)
-        for tracker in self._trackers.values():
-            tracker.stats.time_passed(report.seconds / report.cohorts)
+        for name, tracker in self._trackers.items():
+            tracker.step_passed(name, report)
         if not (drafted := report.drafted):
             return
         for name, call_stats in drafted.calls.items():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from controller.protocol.observations import Seed
+from controller.protocol.observations import TOP_TOKENS, Seed
 from controller.protocol.requests import Request, Sampling
 from controller.protocol.verifier import Batch
 from workers.checkpoints.checkpoint import Checkpoint
@@ -22,6 +22,7 @@ MAX_ROWS = 1 << 17  # more would hardly fit into a table of successors
 _FIRST_SECONDS = 2.0  # at a first start
 _REPLY_TOKENS = 96
 _CPU_REQUESTS, _GPU_REQUESTS = 16, 128  # at once; more would yield no more rows a second
+_EMPTY = Seed(np.zeros((0, 2), np.int64), np.zeros((0, 2 * TOP_TOKENS), np.float32))
 
 Progress = Callable[[float], None]
 
@@ -44,18 +45,18 @@ def extend_seed(
 ) -> tuple[Seed, Path]:
     """Adds to the stored seed. Servers may start meanwhile, and use the one that is there."""
     file = SeedFile(folder, target, verifier.weights)
-    seed = generate(verifier, target, seconds, progress, _load(file))
+    seed = generate(verifier, target, seconds, progress, _load(file) or _EMPTY)
     file.save(seed)
     return seed, file.path
 
 
 def generate(
     verifier: Verifier, target: Checkpoint, seconds: float, progress: Progress,
-    earlier: Seed | None = None,
+    earlier: Seed = _EMPTY,
 ) -> Seed:  # fmt: skip
     """Samples replies to short openings for `seconds`, and adds their rows to `earlier`."""
-    contexts, tops = ([earlier.contexts], [earlier.top_tokens]) if earlier else ([], [])
-    rows, started = sum(map(len, tops)), time.monotonic()
+    contexts, tops = [earlier.contexts], [earlier.top_tokens]
+    rows, started = len(earlier.contexts), time.monotonic()
     length = min(_REPLY_TOKENS, verifier.max_model_len, verifier.cache_tokens)
     at_once = min(
         _CPU_REQUESTS if verifier.node_type.threads else _GPU_REQUESTS,
@@ -64,11 +65,13 @@ def generate(
     )
     requests = _requests(target, length, verifier.max_num_batched_tokens // at_once, first=rows)
     running: dict[str, tuple[Request, list[int]]] = {}
-    while not tops or (time.monotonic() - started < seconds and rows < MAX_ROWS):
+    while time.monotonic() - started < seconds and rows < MAX_ROWS:
         decode, admit = tuple(running), tuple(islice(requests, at_once - len(running)))
         running |= {request.id: (request, list(request.tokens)) for request in admit}
         prefill = {request.id: len(request.tokens) for request in admit}
         verdict = verifier.step(Batch(admit=admit, decode=decode, prefill=prefill))
+        if not verdict.emitted:  # vLLM found no room for any of them
+            break
         contexts.append(np.array([(-1, *running[name][1])[-2:] for name in verdict.emitted]))
         tops.append(np.array([verdict.top_tokens[name][-1] for name in verdict.emitted]))
         for name in list(running):

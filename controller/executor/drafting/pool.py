@@ -95,14 +95,13 @@ class DrafterPool:
     def observe(
         self, jobs: Iterable[tuple[int, RunningRequest]], drafts: Forest, verdict: Verdict
     ) -> None:
-        """Shows each replica the committed step of its own requests. They come with their trees."""
+        """Shows each replica a step of its own requests. They come with their trees."""
         requests: dict[DrafterLink, list[Observed]] = defaultdict(list)
         live, top_tokens = self.live, verdict.top_tokens
         for tree, job in jobs if live else ():
-            name, tokens = job.id, job.tokens
-            emitted, rows = verdict.emitted[name], len(top_tokens[name])
-            context = tokens[-2 - len(emitted)], tokens[-1 - len(emitted)]
-            observed = Observed(name, job.request.cache_salt, tree, rows, *context, emitted)
+            name, emitted, rows = job.id, verdict.emitted[job.id], len(top_tokens[job.id])
+            previous, anchor = job.tokens[-2:]
+            observed = Observed(name, job.request.cache_salt, tree, rows, previous, anchor, emitted)
             requests[_pin(name, live)].append(observed)
         for link, own in requests.items():
             joined = np.concatenate([top_tokens[request.id] for request in own])

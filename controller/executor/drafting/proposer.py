@@ -85,17 +85,14 @@ class Proposer:
                 step = jobs, drafted.calls[name].depths, drafted.candidates, kept
                 self._aheads[name].begin(self._pools[name], params, *step, self._verify_seconds)
 
-    def observe(
-        self, jobs: Sequence[RunningRequest], drafts: Forest, verdict: Verdict, ended: Sequence[str]
-    ) -> None:
-        """Passes a committed step to the drafters that learn. A request that was cancelled
-        meanwhile is left out, because they have already been told to release it."""
+    def observe(self, jobs: Sequence[RunningRequest], drafts: Forest, verdict: Verdict) -> None:
+        """Passes a step to the drafters that learn, before it is committed. A request that was
+        cancelled meanwhile is left out, because they have already been told to release it."""
         for name in self._plan.learners if verdict.top_tokens else ():
             observed = (
                 (tree, job)
                 for tree, job in enumerate(jobs)
-                if job.request.speculate and job.id in verdict.emitted
-                if not job.dropped or job.id in ended
+                if job.request.speculate and job.id in verdict.emitted and not job.dropped
             )
             self._pools[name].observe(observed, drafts, verdict)
 
@@ -150,11 +147,12 @@ class Proposer:
         self, name: str, jobs: Sequence[RunningRequest], params: DraftParams,
         expected: Floats | None = None,
     ) -> Awaitable[tuple[Drafts, CallStats]] | None:  # fmt: skip
-        pool, wanted, probes = self._pools[name], params.depths, self._probes[name]
+        # While the cheapest drafter was awaited, the plan may have changed and jobs may have ended.
+        pool, wanted, probes = self._pools[name], params.depths, self._probes.get(name, {})
         probed = {job.id: probes.pop(job.id) for job in jobs if job.id in probes} if probes else {}
         wanted = {**wanted, **probed} if probed else wanted
         # A reply's last token is always a bonus token, so it needs no draft.
-        depths = [min(wanted.get(job.id, 0), job.remaining - 1) for job in jobs]
+        depths = [0 if j.dropped else min(wanted.get(j.id, 0), j.remaining - 1) for j in jobs]
         if expected is not None:
             depths = np.where(expected < params.skip_from, depths, 0).tolist()
         if not (any(depths) and pool.live):

@@ -1,13 +1,23 @@
 """Drafters that learn, from the executor's steps and through the API."""
 
+import asyncio
+from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from cluster.rpc.channel import Listener
+from cluster.rpc.clients import RemoteDrafter
+from controller.protocol.drafter import DraftCall, DraftRequest, Origin
+from controller.protocol.observations import TOP_TOKENS, Seed
 from controller.protocol.requests import Request, Sampling
 from tests.support import tiny
 from tests.support.engine import Engine, cost_table
 from tests.support.http import serve
+from workers import startup
+from workers.options import RuntimeOptions
+from workers.services import DrafterService
 
 GENEROUS = cost_table(lambda tokens: 1.0 + 1e-4 * tokens)
 
@@ -44,15 +54,20 @@ def test_what_one_salt_has_served_changes_no_draft_of_another(target, drafter):
     assert drafts_of(engine, ours) != cold
 
 
+@pytest.mark.parametrize("policy", ["fixed", "adaptive"])
 @pytest.mark.parametrize("drafter", ["recycling", "suffix"])
-def test_what_one_salt_has_served_changes_no_usage_of_another(target, drafter):
+def test_what_one_salt_has_served_changes_no_usage_of_another(target, drafter, policy):
+    """Rows are free here, so what `adaptive` has learnt from all requests cuts no node."""
+
     def usage(client, salt):
         reply = client.chat(
             "A secret", temperature=0, max_tokens=60, extra_body={"cache_salt": salt}
         )
         return reply.usage
 
-    with serve(Engine(target, drafter, "fixed"), target) as client:
+    free = cost_table(lambda tokens: 1.0 + 0 * tokens)
+    with serve(Engine(target, drafter, policy, table=free), target) as client:
+        usage(client, "the controller's first steps")
         cold, warm = usage(client, "theirs"), usage(client, "theirs")
         assert usage(client, "ours") == cold
     accepted = [own.completion_tokens_details.accepted_prediction_tokens for own in (cold, warm)]
@@ -68,6 +83,21 @@ def test_it_learns_from_steps_that_it_does_not_draft_for(target):
     observed = [own for call in calls for step in call.observations for own in step.requests]
     assert tuple(token for own in observed for token in own.emitted) == reply[1:]
     assert [own.anchor for own in observed[1:]] == [own.emitted[-1] for own in observed[:-1]]
+
+
+def test_a_remote_drafter_is_sent_the_seed(target):
+    rows = np.zeros((1, 2 * TOP_TOKENS), np.float32)
+    rows[0, ::TOP_TOKENS] = 7, 1
+    call = DraftCall(requests=(DraftRequest("r", 0, (1, 2), Sampling(), 1, 0.0, origin=Origin()),))
+
+    async def first_draft():
+        service = DrafterService(startup.load_drafter("recycling", target, RuntimeOptions()))
+        listener = Listener({"hold_session": service.hold_session, "propose": service.propose})
+        address, seed = await listener.start("127.0.0.1"), Seed(np.array([[1, 2]]), rows)
+        with closing(RemoteDrafter(address, 60, asyncio.get_running_loop(), seed)) as drafter:
+            return await drafter.propose(call)
+
+    assert asyncio.run(first_draft()).drafts.forest.token.tolist() == [7]
 
 
 def test_a_request_without_speculation_leaves_no_history(target):

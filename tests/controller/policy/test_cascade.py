@@ -1,11 +1,19 @@
+import asyncio
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
+from controller.executor.drafting.proposer import Proposer
+from controller.executor.requests import RunningRequest
 from controller.policy.cascade import AddedTokens, credit
 from controller.protocol.candidates import Candidates, Proposal
+from controller.protocol.drafter import DrafterInfo, DraftReply
+from controller.protocol.drafts import Drafts
 from controller.protocol.forest import Forest
+from controller.protocol.orders import DraftParams, Plan
 from controller.protocol.requests import Request, Sampling
 from tests.support import tiny
 from tests.support.engine import Engine, cost_table
@@ -25,7 +33,7 @@ def test_a_drafter_is_skipped_where_it_adds_less_than_it_costs_until_that_is_sta
     assert stats.skip_from(1.0) == math.inf
     stats.learn(np.repeat([0.5, 2.5, 5.0], 10), np.repeat([3.0, 1.5, 0.2], 10))
     assert [stats.skip_from(price) for price in (0.1, 1.0, 2.0, 9.0)] == [math.inf, 4, 2, 2]
-    stats.learn(np.full(1000, 5.0), np.full(1000, np.nan))
+    stats.age(2000)
     assert stats.skip_from(1.0) == math.inf
 
 
@@ -45,3 +53,27 @@ def test_the_model_drafter_is_left_out_where_the_cheap_one_is_confident(target, 
     steps = [sum("0" in asked for asked in own) for own in (cheap, model)]
     assert steps[1] < 0.6 * steps[0]
     assert sum("3" in asked for asked in model) > 0.8 * sum("3" in asked for asked in cheap)
+
+
+@pytest.mark.parametrize("change", ["plan", "cancel"])
+def test_a_drafter_is_not_asked_for_what_ended_while_the_cheapest_worked(change):
+    async def scenario():
+        answer, asked = asyncio.Future(), []
+        port = SimpleNamespace(propose=lambda call: asked.append(call) or answer, close=list)
+        verifier = SimpleNamespace(longest_chain=None)
+        proposer = Proposer(verifier, None, lambda *_: port, lambda: 0.0, list)
+        drafters = {"cheap": DraftParams({"r": 2}), "model": DraftParams({"r": 2}, skip_from=9)}
+        replicas = {name: DrafterInfo(name, "", 2) for name in drafters}
+        proposer.follow(Plan(drafters, replicas))
+        job = RunningRequest("r", Request("r", (1, 2), 9), [1, 2])
+        drafting = asyncio.ensure_future(proposer.propose([job], {}))
+        await asyncio.sleep(0)
+        if change == "plan":
+            proposer.follow(Plan({"cheap": drafters["cheap"]}, {"cheap": replicas["cheap"]}))
+        else:
+            job.dropped = True
+            proposer.release("r")
+        answer.set_result(DraftReply(Drafts.none(), 1, 0.0))
+        return list((await drafting).calls), len(asked)
+
+    assert asyncio.run(scenario()) == (["cheap"], 1)

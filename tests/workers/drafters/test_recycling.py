@@ -171,6 +171,14 @@ def test_scopes_share_the_memory_and_the_longest_idle_is_dropped():
     assert known == [False, True, True]
 
 
+def test_a_scope_grows_with_what_it_holds_and_not_with_what_it_serves():
+    learner, sizes = drafter(), []
+    for _ in range(500):
+        serve(learner, text(0, 50))
+        sizes.append(learner.history.size)
+    assert sizes[-1] == sizes[10]
+
+
 @pytest.mark.parametrize("replies", [False, True])
 def test_one_scope_does_not_change_the_drafts_of_another(replies):
     alone, shared, own = drafter(replies), drafter(replies), text(0, 300, 40)

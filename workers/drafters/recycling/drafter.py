@@ -19,7 +19,6 @@ from workers.kernels.cpu.drafting.successors import OBSERVED, learn_seed, learn_
 from workers.kernels.cpu.drafting.text_index import END
 
 _SEED_BYTES = 40 << 20
-_NO_ORIGIN = Origin()
 
 
 class RecyclingDrafter(Drafter):
@@ -61,9 +60,10 @@ class RecyclingDrafter(Drafter):
     def propose(self, prompts: Sequence[Prompt]) -> Drafts:
         records = []
         for prompt in prompts:
-            origin = prompt.origin or _NO_ORIGIN
-            state = self._state(prompt.id, origin.scope)
-            state.read(prompt.tokens, origin)
+            if origin := prompt.origin:
+                self._state(prompt.id, origin.scope).begin(prompt.tokens, origin)
+            state = self._requests[prompt.id]
+            state.read(prompt.tokens)
             scope, text = self.history.read(state.scope), state.text
             records.append((
                 prompt.cutoff, prompt.depth,
@@ -91,4 +91,4 @@ def warm_up() -> None:
     top_tokens = np.zeros((rows, 2 * TOP_TOKENS), np.float32)
     drafter.start_from(Seed(np.zeros((rows, 2), np.int64), top_tokens))
     drafter.observe("", Observation((Observed("", "", 0, 1, 0, 0, (0,)),), Forest.of(), top_tokens))
-    drafter.propose([Prompt("", np.zeros(2, np.int64), Sampling(), 1, 0.0)])
+    drafter.propose([Prompt("", np.zeros(2, np.int64), Sampling(), 1, 0.0, origin=Origin())])

@@ -20,22 +20,24 @@ class RequestState:
         self.starts = 0, 0  # of the prompt and of the reply, in the text
         self.cursor = 0, MAX_LAG  # as `append_and_follow` returns it
 
-    def read(self, tokens: Ints, origin: Origin) -> None:
-        """Indexes the tokens that are new. `origin` is needed only the first time."""
-        text = self.text
-        if not text.length:
-            self._begin(tokens[: origin.prompt_length], origin.prediction, len(tokens))
-        new = tokens[text.length - self.starts[0] :]
-        text.reserve(len(new))
-        self.cursor = append_and_follow(text.array, text.length, new, *self.cursor)
-        text.length += len(new)
-
-    def _begin(self, prompt: Ints, prediction: tuple[int, ...], length: int) -> None:
+    def begin(self, tokens: Ints, origin: Origin) -> None:
+        """Indexes the prediction and the prompt, unless it has done so already."""
+        if self.text.length:
+            return
+        prompt, prediction = tokens[: origin.prompt_length], origin.prediction
         # After a copy of the prompt's end, the prediction matches from the reply's first token.
         lead = prompt[-CONTEXT:]
         before = np.concatenate([lead, prediction, [END]]) if prediction else prompt[:0]
-        self.text.reserve(len(before) + length)
+        self.text.reserve(len(before) + len(tokens))
         self.text.append(np.concatenate([before, prompt]))
         self.starts = len(before), self.text.length
         if prediction:
             self.cursor = len(lead), 0
+
+    def read(self, tokens: Ints) -> None:
+        """Indexes the tokens of the reply that are new."""
+        text = self.text
+        new = tokens[text.length - self.starts[0] :]
+        text.reserve(len(new))
+        self.cursor = append_and_follow(text.array, text.length, new, *self.cursor)
+        text.length += len(new)

@@ -9,27 +9,30 @@ from controller.protocol.arrays import Ints
 from workers.kernels.cpu.drafting import successors, text_index
 
 _KEYS_PER_ROW = 2  # about the most new keys that a row brings
+_MAX_LOAD = 0.5  # in a fuller table, too many sets overflow
 
 
 class SuccessorTable:
     def __init__(self, max_bytes: int) -> None:
         """With too few bytes for one set, it stays empty."""
         self._max_sets = _power_of_two_within(max_bytes // successors.SET.itemsize)
-        self._rows = 0
+        self._keys = 0  # an upper bound, so that they seldom have to be counted
         self._allocate(min(self._max_sets, 16))
 
     def reserve(self, rows: int) -> None:
         """Makes room for that many more rows. At its limit, they replace the oldest keys."""
-        self._rows += rows
-        if self._rows > self._room and len(self.array) < self._max_sets:
-            old, sets = self.array, _KEYS_PER_ROW * self._rows // successors.WAYS
-            self._allocate(min(_power_of_two_within(4 * sets), self._max_sets))
-            successors.rehash(old, self.array)
+        old, places = self.array, len(self.array) * successors.WAYS
+        self._keys += _KEYS_PER_ROW * rows
+        if self._keys > places and len(old) < self._max_sets:
+            self._keys = int(np.count_nonzero(old["keys"])) + _KEYS_PER_ROW * rows
+            if self._keys > _MAX_LOAD * places:
+                sets = _power_of_two_within(int(2 * self._keys / _MAX_LOAD) // successors.WAYS)
+                self._allocate(min(sets, self._max_sets))
+                successors.rehash(old, self.array)
 
     def _allocate(self, sets: int) -> None:
         self.array = np.zeros(sets, successors.SET)
         self.address = self.array.ctypes.data, sets
-        self._room = sets * successors.WAYS // _KEYS_PER_ROW
 
 
 class TextIndex:
