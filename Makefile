@@ -9,8 +9,8 @@ install: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit("dcut needs Python 3.11 or later. Try: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
-	@# Only a test oracle. Its own pins would clash with ours.
-	$(BIN)/pip install --disable-pip-version-check --no-deps dflash==0.1.0
+	@# Only test oracles. Their own pins would clash with ours.
+	$(BIN)/pip install --disable-pip-version-check --no-deps dflash==0.1.0 speculators==0.9.0
 	@touch $@
 
 # Flags go in ARGS, as in: make serve ARGS="--port 9000"

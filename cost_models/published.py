@@ -14,6 +14,8 @@ from cost_models.table import CostTable, NodeType
 QWEN3_8B = ModelShape("Qwen/Qwen3-8B", 36, 4096, 32, 8, 128, 12288, 151936)
 BLOCK = 16
 ACCEPTED_PER_STEP = 6.3  # tokens for each request, when whole blocks are verified
+# Assumed, not published: the chance that a head's best guess is accepted, given its parent.
+EAGLE3_ACCEPTANCE, MTP_ACCEPTANCE = 0.7, 0.8
 
 # By batch size: the milliseconds of a step, drafting included, that verifies 25, 50, 75 and 100%
 # of the draft tokens.
@@ -33,6 +35,15 @@ def dflash_for(target: ModelShape) -> ModelShape:
     """Returns the shape of a published DFlash drafter: five dense layers as wide as the target."""
     dense = target.intermediate * target.active_experts
     return replace(target, layers=5, intermediate=dense, experts=1, active_experts=1)
+
+
+def eagle3_for(target: ModelShape) -> ModelShape:
+    """Returns the shape of a published EAGLE-3 head: one dense layer, for 32,000 tokens."""
+    return replace(dflash_for(target), layers=1, vocabulary=min(target.vocabulary, 32000))
+
+
+def mtp_for(target: ModelShape) -> ModelShape:
+    return replace(target, layers=1)
 
 
 def h20_draft_seconds(work: DraftWork) -> float:

@@ -138,11 +138,12 @@ def estimate_table(card: Card, model: ModelShape, ranks: int = 1) -> CostTable:
 @dataclass(frozen=True)
 class DrafterEstimate:
     """Estimates the seconds of a call to a model drafter. If `block` is set, the drafter drafts
-    that many tokens in one forward pass."""
+    that many tokens in one forward pass. Otherwise each level has `width` rows for a request."""
 
     card: Card
     model: ModelShape
     block: int | None = None
+    width: int = 1
 
     def __call__(self, work: DraftWork) -> float:
         card, model, requests = self.card, self.model, work.requests
@@ -152,5 +153,5 @@ class DrafterEstimate:
             return drafting + projected / (card.flops * card.flops_share)
         first = step_seconds(card, model, requests, work.backlog, work.context)
         return first + max(work.levels - 1, 0) * step_seconds(
-            card, model, requests, requests, work.context
+            card, model, requests, requests * self.width, work.context
         )

@@ -21,6 +21,7 @@ class RuntimeOptions:
     max_num_seqs: int = 256
     enforce_eager: bool = False
     emulate_gpu: bool = False  # without a GPU, test the GPU path in Triton's interpreter
+    on_cpu: bool = False  # leave any GPU unused, for a reference to check the GPU path against
     backend: str = "native"
     trust_remote_code: bool = False
     engine_args: Mapping[str, Any] = field(default_factory=dict, hash=False)

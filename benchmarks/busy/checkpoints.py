@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from cost_models.published import BLOCK, QWEN3_8B, dflash_for
+from cost_models.published import BLOCK, QWEN3_8B, dflash_for, eagle3_for
 from cost_models.roofline import ModelShape
 
 DFLASH = dflash_for(QWEN3_8B)
@@ -32,7 +32,8 @@ _QUOTE_EVERY = 64
 
 
 def write_target(folder: Path, shape: ModelShape = QWEN3_8B) -> str:
-    _write_config(folder, shape, architectures=["Qwen3ForCausalLM"], eos_token_id=_END)
+    own = {"eos_token_id": _END, "mtp_num_hidden_layers": 1}
+    _write_config(folder, shape, architectures=["Qwen3ForCausalLM"], **own)
     words = ["<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     words += map(_word, range(DOCUMENT, shape.vocabulary))
     tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
@@ -61,6 +62,13 @@ def write_drafter(folder: Path, shape: ModelShape = DFLASH) -> str:
         architectures=["DFlashDraftModel"],
         dflash_config={"block_size": BLOCK, "mask_token_id": 0},
     )
+    return str(folder)
+
+
+def write_eagle3(folder: Path) -> str:
+    shape = eagle3_for(QWEN3_8B)
+    own = {"draft_vocab_size": shape.vocabulary, "vocab_size": QWEN3_8B.vocabulary}
+    _write_config(folder, shape, architectures=["LlamaForCausalLMEagle3"], **own)
     return str(folder)
 
 

@@ -1,14 +1,14 @@
 """How long a card takes for each kind of pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks.busy.checkpoints import SMALL_MODEL
 from cost_models.drafting import DraftWork
 from cost_models.model import CostModel
 from cost_models.published import BLOCK, QWEN3_8B, dflash_for, h20_draft_seconds, h20_table
-from cost_models.roofline import CARDS, DrafterEstimate, step_seconds
+from cost_models.roofline import CARDS, Card, DrafterEstimate, ModelShape, step_seconds
 
 
 @dataclass(frozen=True)
@@ -17,18 +17,29 @@ class Costs:
 
     target: Callable[[int, int, int], float]  # of requests, rows and context
     drafter: Callable[[DraftWork], float]
-    small_model: Callable[[int, int, int], float]  # as for the target
+    card: Card
 
     @classmethod
     def of(cls, name: str) -> "Costs":
         """The published measurements for the H20, and the roofline for the other cards."""
         card = CARDS[name]
-        small = partial(step_seconds, card, SMALL_MODEL)
         if name == "H20":
             table = CostModel(h20_table())
-            return cls(lambda *shape: float(table.seconds(*shape)), h20_draft_seconds, small)
+            return cls(lambda *shape: float(table.seconds(*shape)), h20_draft_seconds, card)
         drafter = DrafterEstimate(card, dflash_for(QWEN3_8B), BLOCK)
-        return cls(partial(step_seconds, card, QWEN3_8B), drafter, small)
+        return cls(partial(step_seconds, card, QWEN3_8B), drafter, card)
+
+    def small_model(self, rows: int, context: int) -> float:
+        return step_seconds(self.card, SMALL_MODEL, 1, rows, context)
+
+    def head(
+        self, shape: ModelShape, rows: int, context: int, layers: bool = True, logits: bool = True
+    ) -> float:
+        """A pass of EAGLE-3 or MTP, whose layer also has a product from two states' width."""
+        wider = shape.intermediate + 2 * shape.hidden // 3
+        parts = {"layers": shape.layers * layers, "vocabulary": shape.vocabulary * logits}
+        own = replace(shape, intermediate=wider, **parts)
+        return step_seconds(self.card, own, max(rows // 4, 1), rows, context)
 
     def draft(self, blocks: int, context: int) -> float:
         return self.drafter(DraftWork(1, blocks, 0, 0, 0, context))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -31,6 +32,8 @@ class Placement(StrEnum):
 
 class Drafter(StrEnum):
     DFLASH = "dflash"
+    EAGLE3 = "eagle3"
+    MTP = "mtp"
     SMALL = "small"  # Qwen3-0.6B, which reads no features, and so can draft ahead
 
 
@@ -40,11 +43,12 @@ class Deployments:
     def __init__(self, folder: Path, drafter: Drafter, settings: Mapping[str, Any]) -> None:
         self._folder, self._given = folder, settings
         self._target = checkpoints.write_target(folder / "target")
-        self._drafter = (
-            checkpoints.write_target(folder / drafter, checkpoints.SMALL_MODEL)
-            if drafter is Drafter.SMALL
-            else checkpoints.write_drafter(folder / drafter)
-        )
+        self._drafter = {
+            Drafter.DFLASH: checkpoints.write_drafter,
+            Drafter.EAGLE3: checkpoints.write_eagle3,
+            Drafter.MTP: lambda _: "mtp",
+            Drafter.SMALL: partial(checkpoints.write_target, shape=checkpoints.SMALL_MODEL),
+        }[drafter](folder / drafter)
 
     @contextmanager
     def serving(self, card: str, placement: Placement) -> Iterator[tuple[Server, Timeline]]:

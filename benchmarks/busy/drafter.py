@@ -46,7 +46,7 @@ def replace_graphs(costs: Costs, timeline: Timeline) -> None:
             nodes = trees().of(anchors, starts, *(own.numpy()[:blocks] for own in limits))
             return [torch.from_numpy(nodes)]
 
-    replaced = {"_gather": lambda *_: None, "_absorb_staged": absorb, "_draft_staged": draft}
+    replaced = {"_absorb_staged": absorb, "_draft_staged": draft}
     patch.multiple(GraphPasses, **replaced).start()
 
 

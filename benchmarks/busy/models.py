@@ -1,17 +1,19 @@
 """Models that have a shape and no weights. Each stands in for a loader of the product."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from cost_models.published import QWEN3_8B
+from cost_models.published import QWEN3_8B, eagle3_for, mtp_for
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.drafters.dflash.config import DFlashConfig
-from workers.drafters.dflash.passes import feature_type
+from workers.drafters.eagle.mtp_layout import MtpLayout
+from workers.drafters.eagle.network import Network
+from workers.drafters.heads.config import HeadConfig
+from workers.drafters.heads.features import hidden_tap
 from workers.drafters.specs import Target
-from workers.runtime.cache import Column
 from workers.runtime.device import Device
 from workers.runtime.model import Model
 from workers.runtime.parallel.group import Group
@@ -28,7 +30,7 @@ class EmptyModel(Model):
         self.config = _with_tiny_cache(checkpoint)
         self.weights, self.weight_bytes = "none", int(QWEN3_8B.weight_bytes)
         self.weight_dtype, self.precision = _DTYPE, "bfloat16"
-        self._head_size = self.config.head_dim
+        self._head_size, self.vocab_size = self.config.head_dim, self.config.vocab_size
 
     def tap(self, layers: Collection[int]) -> dict[int, torch.Tensor]:
         return {}
@@ -40,13 +42,32 @@ def empty_network(dflash: DFlashConfig, device: Device, dtype: str) -> Any:
         block_size=dflash.setting("block_size"),
         norm=torch.nn.RMSNorm(1, dtype=_DTYPE),
         candidate_selector=None,
+        confidence_head=None,
     )
 
 
 def empty_tap(dflash: DFlashConfig, target: Target) -> HiddenTap:
+    return empty_eagle3_tap(dflash, dflash.target_layers, target)
+
+
+def empty_eagle3_tap(head: HeadConfig, layers: Sequence[int], target: Target) -> HiddenTap:
     """Its column has the real size, because the host reads and sends features."""
-    column = Column(target.config.hidden_size, feature_type(_DTYPE))
-    return HiddenTap(dflash.feature, column, dflash.target_layers, torch.nn.Identity())
+    return hidden_tap(head.feature, target.config.hidden_size, layers, torch.nn.Identity(), target)
+
+
+class _EmptyHead(Network):
+    def __init__(self, checkpoint: Checkpoint, is_mtp: bool) -> None:
+        super().__init__()
+        self.config, self.head_size, self.is_mtp = _with_tiny_cache(checkpoint), 1, is_mtp
+        self.shape = (mtp_for if is_mtp else eagle3_for)(QWEN3_8B)
+
+
+def empty_eagle3(head: HeadConfig, *_: Any) -> tuple[Network, torch.dtype]:
+    return _EmptyHead(head.checkpoint, is_mtp=False), _DTYPE
+
+
+def empty_mtp(layout: MtpLayout, *_: Any) -> tuple[Network, torch.dtype]:
+    return _EmptyHead(layout.target, is_mtp=True), _DTYPE
 
 
 def _with_tiny_cache(checkpoint: Checkpoint) -> SimpleNamespace:

@@ -26,7 +26,7 @@ def replace_graphs(costs: Costs, timeline: Timeline) -> None:
                 for name in ("tokens", "feeds", "rotations")
             )
             read = np.where(feeds < 0, tokens, chains._guessed.numpy()[feeds]) % len(guesses)
-            queue(costs.small_model(1, size, int(positions[0])))
+            queue(costs.small_model(size, int(positions[0])))
 
     def guess(chains: GraphChains, size: int) -> tuple[Tensor, Tensor]:
         with timeline.launch("drafter"):

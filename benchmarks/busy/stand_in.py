@@ -10,11 +10,13 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.busy import drafter, models, small_model, target
+from benchmarks.busy import drafter, eagle, models, small_model, target
 from benchmarks.busy.clients import MAX_CLIENTS, PROMPT_TOKENS, REPLY_TOKENS
 from benchmarks.busy.costs import Costs
 from benchmarks.busy.timeline import Timeline, sleep_until
 from workers.drafters.dflash import loading
+from workers.drafters.eagle import eagle3, mtp
+from workers.drafters.heads.uploads import FeatureBuffer
 from workers.runtime import model
 from workers.runtime.device import Device
 from workers.runtime.events import Event
@@ -33,6 +35,10 @@ def install(card: str, timeline: Timeline) -> None:
     _replace(loading, load_network=models.empty_network, load_tap=models.empty_tap)
     target.replace_graphs(costs, timeline)
     drafter.replace_graphs(costs, timeline)
+    _replace(FeatureBuffer, gather=lambda *_: None)
+    _replace(eagle3, load_network=models.empty_eagle3, load_tap=models.empty_eagle3_tap)
+    _replace(mtp, load_network=models.empty_mtp)
+    eagle.replace_graphs(costs, timeline)
     small_model.replace_graphs(costs, timeline)
     _replace_waiting(timeline)
 

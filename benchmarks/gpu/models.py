@@ -12,7 +12,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from transformers import Qwen3Config
 
 from benchmarks.busy import checkpoints
 from benchmarks.busy.text import Shortlists
@@ -20,11 +19,10 @@ from benchmarks.gpu.scales import Scale
 from cost_models.published import BLOCK
 from cost_models.roofline import ModelShape
 from workers import startup
-from workers.checkpoints.checkpoint import Checkpoint
 from workers.drafters.dflash import loading as dflash_loading
 from workers.drafters.dflash.config import DFlashConfig
 from workers.drafters.dflash.network import Network
-from workers.drafters.dflash.spec import DFlashSpec
+from workers.drafters.heads import loading as head_loading
 from workers.drafters.host import DrafterHost
 from workers.options import RuntimeOptions
 from workers.runtime.device import Device
@@ -45,7 +43,6 @@ def load(scale: Scale, requests: int, folder: Path) -> tuple[Verifier, DrafterHo
     """Each cache holds that many whole requests. No weights are written to `folder`."""
     target = checkpoints.write_target(folder / "target", scale.target)
     drafter = checkpoints.write_drafter(folder / "dflash", scale.drafter)
-    dflash = DFlashSpec(Checkpoint.find(target), Checkpoint.find(drafter), "").config
     device = Device.claim(None, scale.options.emulate_gpu)
     tokens = int(_CACHE_SLACK * requests * (scale.prompt_tokens + scale.reply_tokens))
 
@@ -59,10 +56,10 @@ def load(scale: Scale, requests: int, folder: Path) -> tuple[Verifier, DrafterHo
         return built
 
     shortlists = Shortlists(scale.target.vocabulary, partial(torch.as_tensor, device=device.torch))
-    read = partial(_random_weights, _weight_shapes(dflash), device)
     with (
         patch.multiple(native_loading, Model=_CountingTarget),
-        patch.multiple(dflash_loading, Network=network, _read=read),
+        patch.multiple(dflash_loading, Network=network),
+        patch.multiple(head_loading, read_head=partial(_random_weights, device)),
     ):
         verifier = startup.load_verifier(target, options_for(scale.target), [drafter])
         return verifier, startup.load_drafter(drafter, target, options_for(scale.drafter))
@@ -88,21 +85,11 @@ def impose(
     return hidden, logits.scatter_(-1, listed, (scores + _SHORTLIST_LEAD).to(logits.dtype))
 
 
-def _weight_shapes(dflash: DFlashConfig) -> dict[str, tuple[int, ...]]:
-    """By the names in a checkpoint of the drafter, or in its network."""
-    config = Qwen3Config.from_dict(dflash.checkpoint.config)
-    with torch.device("meta"):
-        weights = Network(config, dflash.setting).state_dict()
-    width, tapped = config.hidden_size, len(dflash.target_layers)
-    projection = {"fc.weight": (width, tapped * width), "hidden_norm.weight": (width,)}
-    return {name: weight.shape for name, weight in weights.items()} | projection
-
-
-def _random_weights(
-    shapes: dict[str, tuple[int, ...]], device: Device, _: Checkpoint, names: dict[str, str]
-) -> dict[str, Tensor]:
-    def make(shape: tuple[int, ...]) -> Tensor:
+def _random_weights(device: Device, dflash: DFlashConfig) -> dict[str, Tensor]:
+    def make(shape: torch.Size) -> Tensor:
         weight = torch.ones(shape, dtype=torch.bfloat16, device=device.torch)
         return weight.normal_(0, shape[1] ** -0.5) if len(shape) > 1 else weight
 
-    return {ours: make(shapes.get(ours) or shapes[theirs]) for ours, theirs in names.items()}
+    with torch.device("meta"):
+        shapes = Network(dflash).state_dict() | dflash_loading.Projection(dflash).state_dict()
+    return {name: make(weight.shape) for name, weight in shapes.items()}

@@ -36,6 +36,9 @@ def plan(
             help="GPU types and counts. A type is H20, H800, H100 or a `dcut profile` file."
         ),
     ] = "H20=8,H800=4",
+    drafter: Annotated[
+        str, typer.Option(help="The drafter to model without a trace: dflash, eagle3 or mtp.")
+    ] = "dflash",
     concurrency: Annotated[
         int, typer.Option(min=1, help="Requests in flight across the whole fleet.")
     ] = 256,
@@ -45,7 +48,7 @@ def plan(
     ] = None,
     trace: Annotated[
         Path | None,
-        typer.Option(help="A trace to replay. By default, DFlash's published acceptance."),
+        typer.Option(help="A trace to replay. By default, drafts are modelled."),
     ] = None,
     prompt_tokens: Annotated[
         int | None,
@@ -65,14 +68,14 @@ def plan(
     ] = False,
 ) -> None:
     """Rank the ways to divide a fleet into pools, by running the scheduler in simulated time."""
-    from cluster.tools.plan.drafts import published_drafting, recorded_drafting
+    from cluster.tools.plan.drafts import modelled_drafting, recorded_drafting
     from cluster.tools.plan.hardware import parse_fleet
     from cluster.tools.plan.layouts import Planner
     from cluster.trace.reader import read_trace
     from controller.simulation.run import Load
 
     shape = _shape(model)
-    drafting = recorded_drafting(read_trace(trace)) if trace else published_drafting(shape)
+    drafting = recorded_drafting(read_trace(trace)) if trace else modelled_drafting(drafter, shape)
     hardware = parse_fleet(fleet, shape, drafting, tensor_parallel_size, estimates_only)
     recorded = drafting.lengths or [(_PROMPT_TOKENS, _REPLY_TOKENS)]
     lengths = [(prompt_tokens or prompt, reply_tokens or reply) for prompt, reply in recorded]

@@ -41,8 +41,8 @@ class Settings(Section):
     requests get a 429."""
 
     drafter: Annotated[list[str], BeforeValidator(as_list)] = ["recycling"]
-    """The drafter: recycling, suffix, retrieval, lookup, or the Hub name or folder of a DFlash
-    checkpoint or a small model. Give several to merge their drafts."""
+    """The drafter: recycling, suffix, retrieval, lookup, mtp, or the Hub name or folder of an
+    EAGLE-3, DFlash or DSpark head or of a small model. Give several to merge their drafts."""
     policy: str = "adaptive"
     """Which draft tokens to verify: adaptive, paper, fixed or off."""
     draft_length: Annotated[int, Field(ge=1, le=128)] | None = None

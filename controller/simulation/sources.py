@@ -55,3 +55,43 @@ def published_blocks(requests: int = 128, steps: int = 64) -> Recorded:
         [Tree(parent, depth, c, c, r) for c, r in zip(*request, strict=True)]
         for request in zip(chance, right, strict=True)
     ])  # fmt: skip
+
+
+class Levels(NamedTuple):
+    """Trees with the same number of nodes at each level. Each array is [trees, levels, width]."""
+
+    parent: Ints  # its place in the level above
+    rank: Ints  # among its parent's guesses
+    true_rank: Ints  # that of the target's own token there
+    chance: Floats  # given its parent
+    survival: Floats
+
+
+def assumed_levels(acceptance: float, trees: int, width: int, levels: int) -> Levels:
+    """Trees as EAGLE-3 and MTP grow them. A best guess has a chance c whose mean is `acceptance`.
+    The others share half of the rest, each with half as much as the one before it."""
+    random, each, ranks = np.random.default_rng(0), np.arange(trees)[:, None], np.arange(width)
+    survival, grown = np.ones((trees, 1)), []
+    for _ in range(levels):
+        best = random.beta(1.5 * acceptance, 1.5 * (1 - acceptance), (*survival.shape, 1))
+        chances = np.where(ranks, np.minimum((1 - best) / 2, best) * 0.5**ranks, best)
+        true_rank = (random.random(best.shape) > chances.cumsum(-1)).sum(-1)
+        offers = (survival[..., None] * chances).reshape(trees, -1)
+        chosen = np.argsort(-(offers + np.eye(1, offers.shape[1])), 1)[:, :width]
+        (parent, rank), survival = np.divmod(chosen, width), offers[each, chosen]
+        grown.append((parent, rank, true_rank[each, parent], chances[each, parent, rank], survival))
+    return Levels(*(np.stack(part, 1) for part in zip(*grown, strict=True)))
+
+
+def assumed_trees(
+    acceptance: float, width: int, levels: int, requests: int = 128, steps: int = 64
+) -> Recorded:
+    grown = assumed_levels(acceptance, requests * steps, width, levels)
+    depth = np.arange(1, levels + 1).repeat(width)
+    above, rank, true_rank = (part.reshape(len(part), -1) for part in grown[:3])
+    chance = grown.chance.reshape(len(above), -1)
+    parent = np.where(depth == 1, ANCHOR, (depth - 2) * width + above)
+    trees = [
+        Tree(p, depth, c, c, r) for p, c, r in zip(parent, chance, rank == true_rank, strict=True)
+    ]
+    return Recorded([trees[first::requests] for first in range(requests)], sequential=True)

@@ -82,7 +82,8 @@ def launch_at_qwen3_8b(layers=LAYERS):
         cache.rotate_and_write(keys, values, ints, heads, norms, 1e-6, angles, angles)
         out, work = hopper.empty(64, 32, 128, dtype=dtype), attention.Work(*[ints] * 6)
         mask = tree_mask(ints, ints, ints)
-        attention.attend(out, heads[:, :32], keys, values, work, mask, 0.1, window, causal)
+        sinks = None if causal else hopper.empty(32, dtype=dtype)
+        attention.attend(out, heads[:, :32], keys, values, work, mask, 0.1, window, causal, sinks)
 
 
 def launch_with_less_shared_memory():

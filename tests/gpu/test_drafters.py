@@ -1,39 +1,26 @@
 """Model drafters in their graphs, against the CPU's drafters, which other tests hold to oracles."""
 
 import asyncio
-import json
-from functools import partial
 from unittest import mock
 
-import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
-from transformers import Qwen3Config
 
 from controller.protocol.drafter import DraftCall, DraftRequest
-from controller.protocol.features import Features
 from controller.protocol.requests import Request, Sampling
 from tests.support import tiny
 from tests.support.decoding import assert_same_drafts, reply_of
+from tests.support.drafters import SMALL, TEXTS, call, noted_waits, on_both_devices
 from tests.support.engine import Engine
 from workers import startup
-from workers.checkpoints.checkpoint import Checkpoint
-from workers.drafters.dflash.config import setting_of
-from workers.drafters.dflash.network import Network
 from workers.options import RuntimeOptions
 from workers.runtime.cache import PagedCache
-from workers.runtime.device import Device
-from workers.runtime.events import Event
+from workers.selftest.random_heads import dflash as random_dflash
 from workers.services import LocalDrafter
 
 pytestmark = pytest.mark.gpu
 
-SMALL = {"kv_cache_memory_bytes": 1 << 20, "max_num_batched_tokens": 96, "emulate_gpu": True}
+SINKS = {"attention_sink_bias": True, "use_swa": True, "swa_window_size": 9}
 DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 8, "selector_top_k": 3}
-# With a top-k, the tokens beyond a GPU's shortlist have no chance on a CPU either.
-SAMPLINGS = Sampling(0.7, top_k=20, seed=3), Sampling(1.2, 0.9, 8, seed=4), Sampling(1, top_k=5)
-FEATURES = np.random.default_rng(0).normal(size=(64, 72)).astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -53,64 +40,10 @@ def model(tiny_model):
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The events that the host has waited for."""
-    events = []
-
-    def noting(method):
-        def noted(event, *args):
-            events.extend([event] * (event not in events))
-            return method(event, *args)
-
-        return noted
-
-    for name in "wait", "seconds_since":
-        monkeypatch.setattr(Event, name, noting(getattr(Event, name)))
-    return events
+    return noted_waits(monkeypatch)
 
 
-def random_dflash(model, folder, **settings):
-    theirs = tiny.reference(model).config
-    config = {
-        "vocab_size": theirs.vocab_size, "hidden_size": theirs.hidden_size, "head_dim": 16,
-        "num_hidden_layers": 1, "intermediate_size": 64, "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "dflash_config": {"mask_token_id": 1, "block_size": 4, "target_layer_ids": [0], **settings},
-    }  # fmt: skip
-    (folder / "config.json").write_text(json.dumps(config))
-    setting = partial(setting_of, Checkpoint.find(str(folder)))
-    torch.manual_seed(0)
-    weights = Network(Qwen3Config.from_dict(config), setting).state_dict()
-    weights |= {
-        "fc.weight": torch.eye(theirs.hidden_size),
-        "hidden_norm.weight": weights["norm.weight"],
-    }
-    drawn = {n: torch.randn(w.shape) * 0.2 + (w.ndim == 1) for n, w in weights.items()}
-    save_file(drawn, folder / "model.safetensors")
-    return f"{folder}"
-
-
-def on_both_devices(drafter, model):
-    options = RuntimeOptions(**SMALL)
-    with mock.patch.object(Device, "claim", return_value=Device(torch.device("cpu"), "CPU", 1)):
-        on_cpu = startup.load_drafter(drafter, model, options)
-    return startup.load_drafter(drafter, model, options), on_cpu
-
-
-def call(host, texts, depths=(3, 1, 2), draws=False):
-    """`texts` are by number. Their features are in one table, as a verifier gives them."""
-    tables = dict.fromkeys(host.info.features, FEATURES)
-    requests = [
-        DraftRequest(str(n), 0, text, SAMPLINGS[n], depths[n], 0.0, draws=draws)
-        for n, text in texts.items()
-    ]
-    rows = {n: range(20 * n, 20 * n + len(text) - 1) for n, text in texts.items()}
-    return DraftCall((), tuple(requests), {str(n): Features(0, rows[n], tables) for n in texts})
-
-
-TEXTS = {n: tiny.prompt(n, length) for n, length in enumerate((19, 3, 11))}
-
-
-@pytest.mark.parametrize(("settings", "draws"), [({}, False), (DFLASH2, False), ({}, True)])
+@pytest.mark.parametrize(("settings", "draws"), [(SINKS, False), (DFLASH2, False), ({}, True)])
 def test_dflash_drafts_what_a_cpu_drafts_with_one_wait(model, tmp_path, waits, settings, draws):
     drafter = random_dflash(model, tmp_path, **settings) + ":extra_nodes=3"
     ours, on_cpu = on_both_devices(drafter, model)

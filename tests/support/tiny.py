@@ -20,14 +20,34 @@ FAMILIES = {
     "qwen3": {"head_dim": 24},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
 }
+_EXPERTS = {
+    "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1,
+    "moe_intermediate_size": 32, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5,
+    "hidden_size": 64,
+}  # fmt: skip
+_HYBRID = {
+    "head_dim": 32, "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}  # fmt: skip
 VLLM_FAMILIES = {
+    "glm4_moe": {**_EXPERTS, "head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+    "deepseek_v3": {
+        **_EXPERTS, "num_key_value_heads": 6, "q_lora_rank": 24, "kv_lora_rank": 16,
+        "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12,
+    },
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {
+        **_HYBRID, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 24,
+    },
     "gemma3_text": {
         "head_dim": 32,
         "sliding_window": 16,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
     },
     "phi": {"hidden_size": 64, "num_attention_heads": 2},
-}
+}  # fmt: skip
 
 
 @cache

@@ -1,6 +1,8 @@
 """The architectures that the native runtime computes correctly. Imports no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.errors import StartupError
@@ -13,9 +15,9 @@ class Architecture:
 
     model_type: str
     model: str
-    attention: str
-    mlp: str
-    norm: str
+    attention: str | None = None
+    mlp: str | None = None
+    norm: str | None = None
     experts: str | None = None
     qk_norm: bool = False  # an RMS norm on each query and key head, before RoPE
     sliding_window: bool = False  # each attention block has a `sliding_window`, which may be None
@@ -44,7 +46,7 @@ ARCHITECTURES = {each.model_type: each for each in (LLAMA, QWEN2, QWEN3, QWEN3_M
 
 # Other RoPE types change their frequencies with the longest position in the forward pass, so one
 # request's length would change the replies of the other requests in its batch.
-_STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
+STATIC_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
@@ -64,11 +66,14 @@ def check_supported(checkpoint: Checkpoint) -> None:
         )
 
 
+def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {"rope_type": rope.get("type", "default"), **rope}
+
+
 def _unsupported_feature(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.config
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in _STATIC_ROPE_TYPES:
+    if (rope_type := rope_of(config)["rope_type"]) not in STATIC_ROPE_TYPES:
         return f"'{rope_type}' RoPE scaling"
     if quantization := config.get("quantization_config"):
         return f"{quantization.get('quant_method', 'weight')} quantisation"

@@ -1,6 +1,7 @@
 """Finds a model's files and reads its JSON. Imports no torch, so any process can use it."""
 
 import json
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,12 +16,14 @@ from tokenizers import Tokenizer
 from workers.errors import StartupError
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja"]
+_PICKLED, MASK_EMBEDDING = "pytorch_model.bin", "mask_embedding.pt"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     folder: Path
+    is_head: bool = False  # a trained head's weights may be in PyTorch's own format
 
     @classmethod
     def find(cls, name: str) -> "Checkpoint":
@@ -33,15 +36,19 @@ class Checkpoint:
             raise StartupError(f"{name} has no config.json, so it is not a transformers model.")
         return cls(name, folder.absolute())
 
-    def fetch_weights(self, show_progress: bool = False) -> list[Path]:
-        if not Path(self.name).expanduser().is_dir():
-            with nullcontext() if show_progress else disable_progress_bars():
-                _download(self.name, ["*.safetensors"], revision=self.folder.name)
-        if files := sorted(self.folder.glob("*.safetensors")):
-            return files
-        raise StartupError(
-            f"{self.name} has no .safetensors weights, the only kind that dcut loads."
-        )
+    def fetch_weights(
+        self, show_progress: bool = False, only: Collection[str] | None = None
+    ) -> list[Path]:
+        """Downloads the files of weights, or `only` those with the given names."""
+        for patterns in (only or ["*.safetensors"], *[[_PICKLED]] * self.is_head):
+            if not Path(self.name).expanduser().is_dir():
+                with nullcontext() if show_progress else disable_progress_bars():
+                    wanted = [*patterns, *[MASK_EMBEDDING] * self.is_head]
+                    _download(self.name, wanted, revision=self.folder.name)
+            if files := sorted(file for each in patterns for file in self.folder.glob(each)):
+                return files
+        kinds = f"or {_PICKLED}" if self.is_head else "weights, the only kind that dcut loads"
+        raise StartupError(f"{self.name} has no .safetensors {kinds}.")
 
     def fetch_code(self) -> None:
         """Downloads the model's Python files. They run only with `--trust-remote-code`."""

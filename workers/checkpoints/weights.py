@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,10 @@ from numpy.typing import NDArray
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.errors import StartupError
 
-EMBEDDING = "model.embed_tokens.weight"
-
+# Architectures name and nest their two ends differently. Both are outside the numbered layers.
+_EMBEDDING = re.compile(r"([a-z_]+\.)*(embed_tokens|embed_in|wte|(tok_|word_)?embeddings)\.weight")
+_LM_HEAD = re.compile(r"([a-z_]+\.)*(lm_head|embed_out|output)\.weight")
+_OTHER_MODELS = re.compile("mtp|vis|audio|talker")
 _SAMPLE_BYTES = 16384
 _DTYPES = {"F32": np.float32, "F16": np.int16, "BF16": np.uint16}
 
@@ -25,11 +29,24 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int
     length: int
+    name: str = ""
 
 
-def find_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    found = {}
-    for path in checkpoint.fetch_weights():
+def listed_tensors(checkpoint: Checkpoint) -> dict[str, str] | None:
+    """Returns each tensor's file from the checkpoint's index, if it has one."""
+    return checkpoint.read_json("model.safetensors.index.json").get("weight_map")
+
+
+def find_tensors(
+    checkpoint: Checkpoint, wanted: Callable[[str], object] | None = None
+) -> dict[str, StoredTensor]:
+    """Returns all tensors, or only the `wanted` ones, for which it downloads only their files."""
+    found, files = {}, None
+    if wanted and (listed := listed_tensors(checkpoint)):
+        files = {file for name, file in listed.items() if wanted(name)}
+        if not files:
+            return {}
+    for path in checkpoint.fetch_weights(only=files):
         try:
             with path.open("rb") as file:
                 length = int.from_bytes(file.read(8), "little")
@@ -40,9 +57,37 @@ def find_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
         for name, entry in header.items():
             start, stop = entry["data_offsets"]
             found[name] = StoredTensor(
-                path, entry["dtype"], tuple(entry["shape"]), 8 + length + start, stop - start
+                path, entry["dtype"], tuple(entry["shape"]), 8 + length + start, stop - start, name
             )
-    return found
+    return {name: stored for name, stored in found.items() if not wanted or wanted(name)}
+
+
+def find_embedding(target: Checkpoint) -> StoredTensor:
+    if embedding := _find_end(target, _EMBEDDING):
+        return embedding
+    raise StartupError(
+        f"The drafter reads the token embedding of {target.name}, whose checkpoint has none under "
+        "a name that dcut knows. Use --drafter recycling, or a small model."
+    )
+
+
+def find_lm_head(target: Checkpoint) -> StoredTensor:
+    tied = target.config.get("tie_word_embeddings")
+    if head := None if tied else _find_end(target, _LM_HEAD):
+        return head
+    if tied is False:
+        raise StartupError(
+            f"The drafter reads the LM head of {target.name}, whose checkpoint has none in a form "
+            "that dcut reads. Use --drafter recycling, or a small model."
+        )
+    return find_embedding(target)
+
+
+def _find_end(target: Checkpoint, pattern: re.Pattern[str]) -> StoredTensor | None:
+    """Finds the text model's tensor of that role, which has a row of floats for each token."""
+    named = find_tensors(target, lambda n: pattern.fullmatch(n) and not _OTHER_MODELS.search(n))
+    rows = target.config["vocab_size"]
+    return next((t for t in named.values() if t.shape[0] == rows and t.dtype in _DTYPES), None)
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:

@@ -20,6 +20,7 @@ _TYPES = {
     **dict.fromkeys(Prompts._fields, torch.int32), **dict.fromkeys(_FLOATS, torch.float32),
     "seed": torch.int64,
 }  # fmt: skip
+_REACH_WEIGHT = 0.25  # of the latest call, in the moving average
 _MIN_CUTOFF = float(np.finfo(np.float32).tiny)
 
 
@@ -54,6 +55,20 @@ def passes_for(spans: Sequence[Span], max_rows: int, max_pages: int) -> Iterator
             yield slice(first, index)
             first, rows, pages = index, len(span.tokens), len(span.pages)
     yield slice(first, len(spans))
+
+
+class Reach:
+    """The host cannot see a tree fall below its cutoff in time to stop it. So a call drafts one
+    level more than recent calls needed."""
+
+    def __init__(self) -> None:
+        self._levels = 4.0
+
+    def depth_of(self, prompt: Prompt) -> int:
+        return min(prompt.depth, round(self._levels) + 1) if prompt.cutoff else prompt.depth
+
+    def learn(self, needed: int) -> None:
+        self._levels += _REACH_WEIGHT * (needed - self._levels)
 
 
 class Outputs:

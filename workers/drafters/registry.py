@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from workers.checkpoints.architectures import ARCHITECTURES
 from workers.checkpoints.checkpoint import Checkpoint
-from workers.drafters.dflash.config import is_dflash
 from workers.drafters.dflash.spec import DFlashSpec
+from workers.drafters.eagle.spec import Eagle3Spec, MtpSpec
+from workers.drafters.heads.config import kind_of
 from workers.drafters.lookup import LookupSpec
 from workers.drafters.recycling.spec import RecyclingSpec, SuffixSpec
 from workers.drafters.retrieval.spec import RetrievalSpec
@@ -17,7 +19,19 @@ BUILT_IN: dict[str, Callable[[Checkpoint, str], DrafterSpec]] = {
     "suffix": SuffixSpec,
     "retrieval": RetrievalSpec,
     "lookup": LookupSpec,
+    "ngram": LookupSpec,  # vLLM's name
+    "mtp": MtpSpec,
 }
+_HEADS: dict[str, Callable[[Checkpoint, Checkpoint, str], DrafterSpec]] = {
+    "EAGLE-3": Eagle3Spec,
+    "DFlash": DFlashSpec,
+    "DSpark": DFlashSpec,
+}
+_KINDS = (
+    f"A drafter is one of {', '.join(BUILT_IN)}, or the checkpoint of a head "
+    f"({', '.join(_HEADS)}), or that of a small model ({', '.join(ARCHITECTURES)}) with the "
+    "target's tokenizer."
+)
 
 
 def split_drafter(value: str) -> tuple[str, str]:
@@ -34,5 +48,16 @@ def resolve_drafter(value: str, target: Checkpoint) -> DrafterSpec:
     try:
         checkpoint = Checkpoint.find(name)
     except StartupError as error:
-        raise StartupError(f"{error} The built-in drafters are: {', '.join(BUILT_IN)}.") from error
-    return (DFlashSpec if is_dflash(checkpoint) else SmallModelSpec)(target, checkpoint, options)
+        raise StartupError(f"{error} {_KINDS}") from error
+    if kind := kind_of(checkpoint):
+        return _HEADS[kind](target, checkpoint, options)
+    config = checkpoint.config
+    if (
+        config.get("model_type") in ARCHITECTURES
+        and (checkpoint.folder / "tokenizer.json").exists()
+    ):
+        return SmallModelSpec(target, checkpoint, options)
+    called = (
+        config.get("speculators_model_type") or config.get("architectures") or "no architecture"
+    )
+    raise StartupError(f"{name} ({called}) is not a kind of drafter that dcut runs. {_KINDS}")

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
+from cost_models.roofline import ModelShape
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.drafters.protocol import Drafter
 from workers.errors import StartupError
@@ -23,6 +24,14 @@ _SWITCH = {"on": True, "true": True, "off": False, "false": False}
 @dataclass(frozen=True)
 class NoOptions:
     pass
+
+
+class DrafterShape(NamedTuple):
+    """What a drafter's cost is estimated from."""
+
+    model: ModelShape
+    block: int | None = None  # the rows of its one pass, if it needs none for each level
+    width: int = 1  # or else the rows of a request at each level
 
 
 class Target(Protocol):
@@ -47,6 +56,11 @@ class DrafterSpec(ABC):
     def __init__(self, target: Checkpoint, checkpoint: Checkpoint | None) -> None:
         self.target = target
         self.checkpoints = [checkpoint] if checkpoint else []  # not including the target
+
+    @property
+    def shape(self) -> DrafterShape | None:
+        """None if it runs no model."""
+        return None
 
     @abstractmethod
     def build(self, options: RuntimeOptions) -> Drafter: ...

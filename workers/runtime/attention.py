@@ -40,8 +40,12 @@ class PagedAttention(ABC):
         """Stores the rows' keys and values in their cache slots."""
 
     @abstractmethod
-    def attend(self, layer: int, query: Rows, scale: float, window: int, causal: bool) -> Rows:
-        """A window of 0 is unlimited. If not `causal`, the rows of a span all see each other."""
+    def attend(
+        self, layer: int, query: Rows, scale: float, window: int, causal: bool,
+        sinks: Tensor | None = None,
+    ) -> Rows:  # fmt: skip
+        """A window of 0 is unlimited. If not `causal`, the rows of a span all see each other.
+        `sinks` is a score for each head, which takes part in the softmax and has no value."""
 
     def rotate_and_write(
         self, layer: int, projected: Rows, heads: Heads, rotation: Rotation
@@ -100,7 +104,10 @@ class TorchAttention(PagedAttention):
         self.cache.keys[layer][:, page, :, offset] = key
         self.cache.values[layer][:, page, offset, : value.shape[-1]] = value.transpose(0, 1)
 
-    def attend(self, layer: int, query: Tensor, scale: float, window: int, causal: bool) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, scale: float, window: int, causal: bool,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         outputs, query = [], query.transpose(0, 1)[None]
         for rows, (page, offset), related, distance in self._spans:
             keys = self.cache.keys[layer][:, page, :, offset].transpose(0, 1)
@@ -111,5 +118,11 @@ class TorchAttention(PagedAttention):
             output = functional.scaled_dot_product_attention(
                 query[:, :, rows], keys[None], values[None], visible, scale=scale, enable_gqa=True
             )
+            if sinks is not None:
+                each_head = keys.repeat_interleave(len(sinks) // len(keys), 0)
+                scores = (query[0, :, rows] @ each_head.mT * scale).masked_fill(
+                    ~visible, -torch.inf
+                )
+                output *= (scores.logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)

@@ -16,6 +16,8 @@ from workers.errors import StartupError
 from workers.options import CPU_CACHE_TOKENS, RuntimeOptions
 from workers.runtime.events import Event
 
+DType = torch.dtype  # in `Device`, the name `torch` is a field
+
 _CPU_CACHE_MEMORY_SHARE = 0.25
 _DRAFTER_RESERVE = 3 << 30  # bytes of GPU memory left free for a forward pass
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
@@ -29,6 +31,12 @@ class Device:
     processors: int = 0  # on the GPU path: its streaming multiprocessors (SMs)
 
     @classmethod
+    def of(cls, options: RuntimeOptions) -> "Device":
+        if options.on_cpu:
+            return cls._cores(options.threads)
+        return cls.claim(options.threads, options.emulate_gpu)
+
+    @classmethod
     def claim(cls, threads: int | None, emulate_gpu: bool = False) -> "Device":
         """Returns this thread's current GPU if there is one, or else `threads` CPU cores."""
         if torch.cuda.is_available():
@@ -36,6 +44,10 @@ class Device:
             return cls(torch.device("cuda"), torch.cuda.get_device_name(), None, processors)
         if emulate_gpu:
             return cls(torch.device("cpu"), "Triton's interpreter", None, 4)
+        return cls._cores(threads)
+
+    @classmethod
+    def _cores(cls, threads: int | None) -> "Device":
         import numba
 
         threads = min(threads or os.cpu_count() or 1, numba.config.NUMBA_NUM_THREADS)
@@ -56,6 +68,16 @@ class Device:
         from workers.kernels.cpu.simd import MULTIPLIES_PAIRS
 
         return bool(MULTIPLIES_PAIRS)
+
+    def captures_experts(self, dtype: DType) -> bool:
+        """Returns whether a CUDA graph can capture MoE experts. torch's grouped matmul reads its
+        sizes on the host, except in bfloat16 on Hopper and on datacenter Blackwell."""
+        if self.torch.type != "cuda":
+            return True
+        return dtype == torch.bfloat16 and torch.cuda.get_device_capability(self.torch)[0] in (
+            9,
+            10,
+        )
 
     def wait(self) -> None:
         """Blocks until the device has finished all work that this thread has queued."""

@@ -41,8 +41,8 @@ class Model:
         check_supported(checkpoint)
         self.checkpoint, self.device, self.group = checkpoint, device, group or Group()
         shard = Shard(checkpoint.config, self.group.rank, self.group.size)
-        module = (
-            _with_random_weights(checkpoint, dtype, device)
+        module, self.unused_weights = (
+            (_with_random_weights(checkpoint, dtype, device), [])
             if random_weights
             else _load(checkpoint, dtype, shard)
         )
@@ -70,12 +70,9 @@ class Model:
 
     @property
     def capturable(self) -> bool:
-        """Whether a CUDA graph can capture the model. torch's grouped matmul for MoE experts reads
-        its sizes on the host, except in bfloat16 on Hopper and on datacenter Blackwell."""
-        if not ARCHITECTURES[self.config.model_type].experts or self.device.torch.type != "cuda":
-            return True
-        major, _ = torch.cuda.get_device_capability(self.device.torch)
-        return self.weight_dtype == torch.bfloat16 and major in (9, 10)
+        """Whether a CUDA graph can capture the model."""
+        has_experts = ARCHITECTURES[self.config.model_type].experts
+        return not has_experts or self.device.captures_experts(self.weight_dtype)
 
     def cache_shape(self, features: Mapping[str, Column]) -> CacheShape:
         return CacheShape(
@@ -88,20 +85,19 @@ class Model:
 
     def tap(self, layers: Collection[int]) -> dict[int, Tensor]:
         """Returns a dict that every later pass fills with the outputs of `layers`, each
-        [rows, hidden size]. As in transformers' `hidden_states`, the last layer's is after the
-        final norm."""
+        [rows, hidden size]. They are numbered as in `HiddenTap`."""
         outputs: dict[int, Tensor] = {}
 
         def keep(layer: int, _module: Any, _inputs: Any, output: Tensor) -> None:
             outputs[layer] = output[0]
 
-        def keep_last(layer: int, _module: Any, _inputs: Any, output: Any) -> None:
+        def keep_normed(layer: int, _module: Any, _inputs: Any, output: Any) -> None:
             outputs[layer] = output.last_hidden_state[0]
 
+        modules = [*self._decoder.layers, self._decoder, self._decoder.embed_tokens]
         for layer in layers:
-            last = layer == self.config.num_hidden_layers - 1
-            module = self._decoder if last else self._decoder.layers[layer]
-            module.register_forward_hook(partial(keep_last if last else keep, layer))
+            hook = keep_normed if modules[layer] is self._decoder else keep
+            modules[layer].register_forward_hook(partial(hook, layer))
         return outputs
 
     @torch.inference_mode()
@@ -136,7 +132,8 @@ def _with_random_weights(checkpoint: Checkpoint, dtype: str, device: Device) -> 
     return module.eval().requires_grad_(False)
 
 
-def _load(checkpoint: Checkpoint, dtype: str, shard: Shard) -> Any:
+def _load(checkpoint: Checkpoint, dtype: str, shard: Shard) -> tuple[Any, list[str]]:
+    """Also returns the names of the checkpoint's weights that the model has no use for."""
     checkpoint.fetch_weights()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
@@ -159,4 +156,4 @@ def _load(checkpoint: Checkpoint, dtype: str, shard: Shard) -> Any:
         raise StartupError(
             f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}."
         )
-    return module.eval().requires_grad_(False)
+    return module.eval().requires_grad_(False), sorted(report["unexpected_keys"])

@@ -15,7 +15,8 @@ from workers.runtime.cache import Column, PagedCache, Slots
 
 @dataclass(frozen=True)
 class HiddenTap:
-    """A feature of some layers' concatenated outputs. Layer 0 is the first decoder layer."""
+    """A feature of some layers' concatenated outputs. Layer 0 is the first decoder layer, -1 is the
+    embedding, and the one after the last is the final norm."""
 
     name: str
     column: Column

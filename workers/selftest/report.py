@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -10,28 +10,38 @@ import torch
 
 from controller.protocol.requests import Sampling
 from cost_models.published import QWEN3_8B
+from workers.checkpoints.checkpoint import Checkpoint
+from workers.drafters.registry import resolve_drafter
 from workers.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from workers.verifiers.native.verifier import NativeVerifier
 
 
+Outcome = Literal["ok", "FAILED", "skipped", "measured"]
+_DRAFT_TOLERANCE = 5e-3  # in a confidence
+_USELESS = 1.1  # tokens a step; a trained head or a small model for this target gives far more
+
+
 class Line(NamedTuple):
-    outcome: Literal["ok", "FAILED", "skipped", "measured"]
+    outcome: Outcome
     subject: str
     detail: str
 
 
-def run(model: str | None, options: RuntimeOptions) -> Iterator[Line]:
+def run(model: str | None, options: RuntimeOptions, drafters: Sequence[str] = ()) -> Iterator[Line]:
     """Uses random weights if there is no `model`, and Triton's interpreter if there is no GPU."""
     if not (on_gpu := torch.cuda.is_available()):
         os.environ["TRITON_INTERPRET"] = "1"  # must be set before Triton is imported
     from workers import startup
-    from workers.selftest import replies, synthetic
+    from workers.selftest import drafts, replies, synthetic
     from workers.verifiers.native.verifier import NativeVerifier
 
     if importlib.util.find_spec("triton"):
         yield from _kernels(on_gpu)
+        for kind, error in drafts.heads_against_the_cpu(options):
+            outcome: Outcome = "ok" if error < _DRAFT_TOLERANCE else "FAILED"
+            yield Line(outcome, f"{kind}'s trees", f"error {error:.2g} against the CPU's")
         if not on_gpu:
             emulated = replace(
                 options, emulate_gpu=True, dtype="float32", max_num_batched_tokens=128
@@ -47,7 +57,7 @@ def run(model: str | None, options: RuntimeOptions) -> Iterator[Line]:
 
     shape = QWEN3_8B if on_gpu else synthetic.SMALL
     verifier = (
-        startup.load_verifier(model, options)
+        startup.load_verifier(model, options, drafters)
         if model
         else synthetic.synthetic_verifier(shape, options)
     )
@@ -66,6 +76,8 @@ def run(model: str | None, options: RuntimeOptions) -> Iterator[Line]:
             "no graphs were captured" if on_gpu else "no GPU",
         )
     yield _speculation("Speculative against plain", verifier, 48)
+    for name in drafters if model else ():
+        yield _drafter(verifier, name, str(model), options)
     yield from timings(verifier, model or f"random weights, as {shape.name}")
 
 
@@ -109,6 +121,7 @@ def _kernels(on_gpu: bool) -> Iterator[Line]:
             ("Tree attention and cache write", check_attention(device, dtype, heads, 0)),
             ("Sliding window", check_attention(device, dtype, heads, 1, window=50)),
             ("Non-causal block", check_attention(device, dtype, heads, 2, causal=False)),
+            ("Attention sinks", check_attention(device, dtype, heads, 6, sinks=True)),
             ("Norms and RoPE", check_rotation(device, dtype, heads, normed=True)),
             ("Sampling", check_sampling(device, dtype, vocabulary, 3)),
             ("Acceptance and compaction", check_acceptance(device, dtype, heads, 4)),
@@ -116,6 +129,19 @@ def _kernels(on_gpu: bool) -> Iterator[Line]:
         ):
             detail = f"error {error:.2g} in {str(dtype).removeprefix('torch.')} on {device.name}"
             yield Line("ok" if error <= limit else "FAILED", subject, detail)
+
+
+def _drafter(verifier: "NativeVerifier", name: str, model: str, options: RuntimeOptions) -> Line:
+    """A head that was trained for another model of the same shape shows only here."""
+    from workers import startup
+    from workers.selftest import drafts
+
+    target, small = Checkpoint.find(model), replace(options, kv_cache_memory_bytes=256 << 20)
+    rate, seconds = drafts.acceptance(verifier, startup.load_drafter(name, model, small), target)
+    detail = f"{rate:.2f} tokens a step, and {1e3 * seconds:.2f} ms for a draft"
+    if rate < _USELESS and resolve_drafter(name, target).runs_model:
+        return Line("FAILED", name, f"{detail}. Was it made for this model?")
+    return Line("measured", name, detail)
 
 
 def _speculation(subject: str, verifier: "NativeVerifier", length: int) -> Line:

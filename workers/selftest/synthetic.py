@@ -17,18 +17,21 @@ TINY = ModelShape("a tiny model", 2, 64, 4, 2, 16, 96, 512)
 SMALL = ModelShape("a model of 70M", 8, 768, 12, 4, 64, 2048, 32000)
 
 
-def synthetic_verifier(shape: ModelShape, options: RuntimeOptions) -> NativeVerifier:
-    """Builds a verifier with Qwen3's architecture and random weights."""
-    config = Qwen3Config.from_dict({
+def config_of(shape: ModelShape) -> Qwen3Config:
+    return Qwen3Config.from_dict({
         "num_hidden_layers": shape.layers, "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_size, "intermediate_size": shape.intermediate,
         "vocab_size": shape.vocabulary, "initializer_range": 1.3 * shape.hidden**-0.5,
         "dtype": "bfloat16",
     })  # fmt: skip
+
+
+def synthetic_verifier(shape: ModelShape, options: RuntimeOptions) -> NativeVerifier:
+    """Builds a verifier with Qwen3's architecture and random weights."""
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        device = Device.claim(options.threads, options.emulate_gpu)
+        config_of(shape).save_pretrained(folder)
+        device = Device.of(options)
         model = Model(
             Checkpoint(shape.name, Path(folder)), device, options.dtype, random_weights=True
         )

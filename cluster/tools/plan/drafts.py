@@ -7,32 +7,47 @@ import numpy as np
 
 from cluster.trace.reader import Trace
 from controller.protocol.forest import ANCHOR
-from controller.simulation.sources import Recorded, Source, Tree, published_blocks
+from controller.simulation.sources import Recorded, Source, Tree, assumed_trees, published_blocks
 from controller.simulation.workers import DraftSeconds
 from cost_models import published
 from cost_models.drafting import DraftCostModel
 from cost_models.host import HostCost
 from cost_models.roofline import ModelShape
 from workers.checkpoints.checkpoint import Checkpoint
-from workers.drafters.dflash.config import is_dflash, setting_of
-from workers.drafters.registry import BUILT_IN, split_drafter
+from workers.drafters.eagle.options import TreeOptions
+from workers.drafters.registry import BUILT_IN, resolve_drafter, split_drafter
+from workers.drafters.specs import DrafterShape
 from workers.errors import StartupError
+
+_HEADS = {
+    "eagle3": ("EAGLE-3", published.eagle3_for, published.EAGLE3_ACCEPTANCE),
+    "mtp": ("MTP", published.mtp_for, published.MTP_ACCEPTANCE),
+}
 
 
 @dataclass(frozen=True)
 class Drafting:
     origin: str  # where the drafts come from, as text for the command's output
     source: Source
-    model: ModelShape | None = None  # None for a drafter that needs no GPU
-    block: int | None = None
+    shape: DrafterShape | None = None  # None for a drafter that needs no GPU
     measured: DraftSeconds | None = None  # the drafter's cost on the machine that was traced
     lengths: list[tuple[int, int]] | None = None  # of the recorded prompts and replies
     host: HostCost | None = None  # the host's time between two steps, excluding drafting
 
 
-def published_drafting(target: ModelShape) -> Drafting:
-    origin = "DFlash blocks of 16, modelled on the acceptance published for Qwen3-8B"
-    return Drafting(origin, published_blocks(), published.dflash_for(target), published.BLOCK)
+def modelled_drafting(kind: str, target: ModelShape) -> Drafting:
+    if (kind := kind.lower().replace("-", "")) == "dflash":
+        origin = "DFlash blocks of 16, modelled on the acceptance published for Qwen3-8B"
+        shape = DrafterShape(published.dflash_for(target), published.BLOCK)
+        return Drafting(origin, published_blocks(), shape)
+    if kind not in _HEADS:
+        raise StartupError(
+            f"--drafter is dflash, {' or '.join(_HEADS)} here. For any other, give its --trace."
+        )
+    (name, model_for, acceptance), tree = _HEADS[kind], TreeOptions()
+    origin = f"{name} trees, with an assumed {acceptance:.0%} of the best guesses accepted"
+    source = assumed_trees(acceptance, tree.width, tree.depth)
+    return Drafting(origin, source, DrafterShape(model_for(target), width=tree.width))
 
 
 def recorded_drafting(trace: Trace) -> Drafting:
@@ -40,16 +55,14 @@ def recorded_drafting(trace: Trace) -> Drafting:
     if not len(trace.nodes["depth"]):
         raise StartupError("The trace has no drafts. Record one with a policy other than off.")
     trees, lengths = _replay(trace)
-    model, block = None, None
-    for name in (split_drafter(value)[0] for value in names):
-        if name not in BUILT_IN:
-            checkpoint = Checkpoint.find(name)
-            model = ModelShape.from_config(name, checkpoint.config)
-            block = setting_of(checkpoint, "block_size", 16) if is_dflash(checkpoint) else None
+    shape = None
+    for value in names:
+        if (name := split_drafter(value)[0]) not in BUILT_IN or name == "mtp":
+            shape = resolve_drafter(value, Checkpoint.find(trace.model)).shape
     origin = f"{' + '.join(names)}, measured on {len(trees)} requests to {trace.model}"
     host = HostCost(float(np.median(trace.steps["predicted_overhead_seconds"])))
-    source = Recorded(trees, sequential=bool(model and not block))
-    return Drafting(origin, source, model, block, _draft_cost(trace).seconds, lengths, host)
+    source = Recorded(trees, sequential=bool(shape and not shape.block))
+    return Drafting(origin, source, shape, _draft_cost(trace).seconds, lengths, host)
 
 
 def _replay(trace: Trace) -> tuple[list[list[Tree]], list[tuple[int, int]]]:

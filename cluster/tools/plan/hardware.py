@@ -61,11 +61,11 @@ def _from_card(
 ) -> Hardware:
     table = estimate_table(card, model, ranks)
     drafter: DraftSeconds | None = None
-    if drafting.model:
-        drafter = DrafterEstimate(card, drafting.model, drafting.block)
+    if drafting.shape:
+        drafter = DrafterEstimate(card, *drafting.shape)
     if (card.name, model, ranks) == ("H20", published.QWEN3_8B, 1) and not estimates_only:
         table = published.h20_table()
-        if drafting.model == published.dflash_for(model):
+        if drafting.shape and drafting.shape.model == published.dflash_for(model):
             drafter = published.h20_draft_seconds
     cache = _cache_tokens(card, model, ranks)
     return Hardware(
@@ -97,10 +97,10 @@ def _from_file(path: Path, count: int, model: ModelShape, drafting: Drafting) ->
     if not kind.threads:
         cache = _cache_tokens(card or CARDS["H100"], model, kind.tensor_parallel_size)
     limits = cache, RuntimeOptions().step_rows(on_cpu=bool(kind.threads))
-    if drafting.model and card:
-        estimate = DrafterEstimate(card, drafting.model, drafting.block)
+    if drafting.shape and card:
+        estimate = DrafterEstimate(card, *drafting.shape)
         return Hardware(kind.device, count, table, *limits, estimate, "estimated")
-    if drafting.model and not drafting.measured:
+    if drafting.shape and not drafting.measured:
         raise StartupError(
             f"A drafter's cost on {kind.device} is unknown. Give --trace, with a trace from it."
         )
@@ -109,7 +109,7 @@ def _from_file(path: Path, count: int, model: ModelShape, drafting: Drafting) ->
         count,
         table,
         *limits,
-        drafting.measured if drafting.model else None,
+        drafting.measured if drafting.shape else None,
         "measured",
     )
 

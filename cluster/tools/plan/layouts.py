@@ -51,7 +51,7 @@ class Planner:
         yield Layout(max_verifiers, speculates=False)
         yield Layout(max_verifiers)
         total = sum(kind.cards for kind in self.fleet)
-        for index, kind in enumerate(self.fleet if self._drafting.model else ()):
+        for index, kind in enumerate(self.fleet if self._drafting.shape else ()):
             replica_counts = {
                 min(math.ceil(share * total / kind.ranks), max_verifiers[index])
                 for share in _DRAFTER_SHARES
@@ -65,7 +65,7 @@ class Planner:
     def simulate(self, layout: Layout) -> Result:
         drafting, verifiers, cards = self._drafting, [], sum(layout.drafters)
         for kind, count in zip(self.fleet, layout.verifiers, strict=True):
-            beside = kind.drafter if drafting.model else drafting.measured
+            beside = kind.drafter if drafting.shape else drafting.measured
             beside = beside if layout.speculates and not layout.drafters else None
             verifiers += [
                 VerifierNode(kind.table, kind.cache_tokens, kind.step_tokens, beside)
@@ -75,7 +75,7 @@ class Planner:
             k.drafter for k, n in zip(self.fleet, layout.drafters, strict=False) for _ in range(n)
         ]
         # A measured drafter cost already includes the host's time. An estimated cost does not.
-        estimated = drafting.model and any(k.drafter_source == "estimated" for k in self.fleet)
+        estimated = drafting.shape and any(k.drafter_source == "estimated" for k in self.fleet)
         host_costs = (
             drafting.host or host.VERIFYING,
             host.DRAFTING if estimated else host.HostCost(),
@@ -113,7 +113,7 @@ class Planner:
             )
 
         colocated = (
-            "on the verifiers' cards" if self._drafting.model else "in the verifiers' processes"
+            "on the verifiers' cards" if self._drafting.shape else "in the verifiers' processes"
         )
         cards = [
             count * kind.ranks for count, kind in zip(layout.verifiers, self.fleet, strict=True)

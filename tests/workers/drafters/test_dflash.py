@@ -1,13 +1,16 @@
 import json
 from pathlib import Path
+from unittest import mock
 
+import dflash.model
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 
 from controller.protocol.drafter import DraftCall, DraftRequest
-from controller.protocol.features import FeatureQuery
+from controller.protocol.features import FeatureQuery, Features
 from controller.protocol.forest import Forest
 from controller.protocol.requests import Request, Sampling
 from controller.protocol.verifier import Batch
@@ -80,6 +83,41 @@ def test_drafts_match_the_reference_in_a_ragged_batch_with_rejections(
         drafts = Forest.of_chains([(*tokens, 5, 5, 5) for tokens in right])
         verdict = verifier.step(Batch(decode=tuple(texts), drafts=drafts))
         assert [len(tokens) - 1 for tokens in verdict.emitted.values()] == list(map(len, right))
+
+
+def with_sinks(module, query, key, value, mask, scaling, **_):
+    """gpt-oss's attention, in place of the reference's."""
+    hidden = None if mask is None else torch.where(mask, 0.0, -torch.inf)
+    return gpt_oss.eager_attention_forward(module, query, key, 0.5 * value, hidden, scaling)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_use_swa_causal_and_sinks_are_honoured(target, tmp_path, causal):
+    """The reference has none of these keys, and is given the same attention by other means."""
+    windows = SLIDING | {"layer_types": ["sliding_attention"] * 2, "is_causal": causal}
+    reference, text = blocks.make(target, {"target_layer_ids": [1]}, **windows), tiny.prompt(0, 45)
+    for layer in reference.layers:
+        attention = layer.self_attn
+        attention.attention_sink_bias = torch.nn.Parameter(2 + torch.randn(4))
+        attention.sinks = attention.attention_sink_bias.data
+    folder = blocks.save(reference, tmp_path)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    config = {key: value for key, value in config.items() if key not in windows}
+    config["dflash_config"] |= {
+        "use_swa": True, "swa_window_size": 12, "causal": causal, "attention_sink_bias": True,
+        "attention_value_scale": 0.5,
+    }  # fmt: skip
+    file.write_text(json.dumps(config))
+    with mock.patch.object(dflash.model, "ALL_ATTENTION_FUNCTIONS", {"sdpa": with_sinks}):
+        _, wanted = blocks.draft(reference, target, text)
+
+    drafter = startup.load_drafter(folder, target, OPTIONS).drafter
+    with torch.no_grad():
+        rows = reference.hidden_norm(reference.fc(blocks.features(reference, target, text[:-1])))[0]
+    features = Features.of(0, dict.fromkeys(drafter.features, rows.numpy()))
+    drafter.absorb(prompts := [Prompt("r", np.array(text), Sampling(), 15, 0, features)])
+    _, drafted = drafter.passes.network(*drafter.passes.pack(drafter.blocks(prompts)))
+    torch.testing.assert_close(drafted, wanted, atol=2e-4, rtol=1e-4)
 
 
 def fitted_requests():

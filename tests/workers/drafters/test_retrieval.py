@@ -14,7 +14,7 @@ from tests.support import tiny
 from tests.support.forests import path
 from workers import startup
 from workers.checkpoints.checkpoint import Checkpoint
-from workers.checkpoints.weights import EMBEDDING, StoredTensor, find_tensors, map_tensor
+from workers.checkpoints.weights import StoredTensor, find_embedding, map_tensor
 from workers.drafters.lookup import LookupDrafter
 from workers.drafters.protocol import Prompt
 from workers.drafters.registry import resolve_drafter
@@ -179,7 +179,7 @@ def test_the_verifier_keeps_the_targets_own_features(target, in_prompt):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_embeddings_are_read_from_the_file(tiny_model, dtype):
     folder = tiny_model("llama", stored_as=dtype)
-    matrix = map_tensor(find_tensors(Checkpoint.find(folder))[EMBEDDING])
+    matrix = map_tensor(find_embedding(Checkpoint.find(folder)))
     wanted = tiny.reference(folder).get_input_embeddings().weight[[3, 380]]
     read = njit(widened)
     assert np.array_equal([read(matrix[3]), read(matrix[380])], wanted.detach())

@@ -1,7 +1,6 @@
 """DFlash's passes on a GPU. The host uploads indices, and gets back finished trees."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,16 @@ from controller.protocol.drafts import Distributions, Drafts
 from controller.protocol.forest import ANCHOR, Forest
 from cost_models.grid import graph_sizes
 from workers.drafters import launching
+from workers.drafters.dflash import dspark
+from workers.drafters.dflash.config import DFlashOptions, DSparkOptions
 from workers.drafters.dflash.network import Network
-from workers.drafters.dflash.passes import Unread
 from workers.drafters.dflash.trees import guesses_per_row
-from workers.drafters.guessing import SHORTLIST
+from workers.drafters.heads import device_beam
+from workers.drafters.heads.beam import Prediction
+from workers.drafters.heads.drafter import Unread
+from workers.drafters.heads.uploads import FeatureBuffer
 from workers.drafters.paging import DrafterCache
 from workers.drafters.protocol import Launched, Prompt
-from workers.drafters.shortlist import shortlist
 from workers.kernels.gpu import drafting
 from workers.options import RuntimeOptions
 from workers.runtime.cache import slots_between
@@ -28,7 +30,6 @@ from workers.runtime.device import Device
 from workers.runtime.gpu.graphs import Graphs
 from workers.runtime.gpu.static import StaticInputs
 from workers.runtime.layout import Layout, Span
-from workers.runtime.staging import Uploads
 from workers.sampling.rejection import SUPPORT
 
 _GRAPH_BLOCKS = 64  # limit per pass; a pass this large is already compute-bound
@@ -37,10 +38,10 @@ _GRAPH_FEATURES = 1024
 
 class GraphPasses:
     def __init__(
-        self, network: Network, cache: DrafterCache, device: Device, extra_nodes: int,
-        options: RuntimeOptions,
+        self, network: Network, cache: DrafterCache, device: Device,
+        tree: DFlashOptions | DSparkOptions, options: RuntimeOptions,
     ) -> None:  # fmt: skip
-        self._network, self._cache, self._extra_nodes = network, cache, extra_nodes
+        self._network, self._cache, self._tree = network, cache, tree
         self._draft = Graphs(self._draft_staged, graph_sizes(_GRAPH_BLOCKS))
         self._absorb = Graphs(self._absorb_staged, graph_sizes(_GRAPH_FEATURES))
         blocks, features = self._draft.sizes[-1], self._absorb.sizes[-1]
@@ -49,23 +50,21 @@ class GraphPasses:
             *shape, blocks * network.block_size, cache.pool.pages, launching.prompt_fields(blocks)
         )
         self._unread = StaticInputs(*shape, features, 0, {"sources": ((features,), torch.int32)})
-        self._features = cache.tensors.keys.new_zeros(features, network.config.hidden_size)
-        self._uploads = Uploads(device.torch)
+        self._features = FeatureBuffer(cache.tensors.keys, features, network.config.hidden_size)
         if not options.enforce_eager:
             self._draft.capture(device)
             self._absorb.capture(device)
 
     def absorb(self, unread: Sequence[Unread]) -> None:
         limit, padding = self._absorb.sizes[-1], self._cache.tensors.padding_slot
-        for _, same_table in groupby(unread, lambda own: id(own.table)):
+        for table, same_table in self._features.tables(unread):
             sources: list[int] = []
             rotations: list[int] = []
             slots: list[int] = []
-            for table, rows, pages, start, shift in same_table:  # noqa: B007
+            for _, _, rows, _, pages, start, shift in same_table:
                 sources.extend(rows)
                 rotations += range(start + shift, start + shift + len(rows))
                 slots += slots_between(pages, start, start + len(rows))
-            on_device = table if isinstance(table, Tensor) else self._uploads.start(table)
             for first in range(0, len(slots), limit):
                 size = self._absorb.size_for(count := min(len(slots) - first, limit))
                 own = slice(first, first + count)
@@ -73,7 +72,7 @@ class GraphPasses:
                     "sources": sources[own], "rotations": rotations[own],
                     "slots": slots[own] + [padding] * (size - count),
                 })  # fmt: skip
-                self._gather(on_device, count)
+                self._features.gather(table, self._unread.staged["sources"][:count])
                 self._absorb(size)
 
     def draft(self, blocks: Sequence[Span], prompts: Sequence[Prompt], trees: Ints) -> Launched:
@@ -88,26 +87,27 @@ class GraphPasses:
 
         def result() -> tuple[Drafts, float]:
             (nodes, *q), seconds = outputs.collect()
-            return to_drafts(nodes, q[0] if draws else None, trees), seconds
+            drawn, judged = q[0] if draws else None, bool(self._network.confidence_head)
+            if isinstance(self._tree, DSparkOptions):
+                return device_beam.to_drafts(nodes, drawn, prompts, trees, judged), seconds
+            return to_drafts(nodes, drawn, trees), seconds
 
         return Launched(outputs.wait, result)
 
-    def _gather(self, table: Tensor, count: int) -> None:
-        """Runs outside the graph, because the table's address changes."""
-        self._features[:count] = table.index_select(0, self._unread.staged["sources"][:count])
-
     def _absorb_staged(self, size: int) -> None:
-        self._network.absorb(self._features[:size], *self._unread.of_size(size)[1:])
+        self._network.absorb(self._features.rows[:size], *self._unread.of_size(size)[1:])
 
     def _draft_staged(self, blocks: int) -> tuple[Tensor, Tensor]:
         network, prompts = self._network, launching.staged_prompts(self._blocks.staged)
         tokens, positions, paged = self._blocks.of_size(blocks * network.block_size)
-        hidden, logits = network(tokens, positions, paged)
+        (hidden, logits), anchors = network(tokens, positions, paged), tokens[:: network.block_size]
+        if isinstance(tree := self._tree, DSparkOptions):
+            return dspark.grow_on_device(network, hidden, logits, anchors, prompts, tree.width)
         if selector := network.candidate_selector:
-            candidates, scores = selector(hidden, logits, tokens[:: network.block_size])
+            candidates, scores = selector(hidden, logits, anchors)
         else:
-            scores, candidates = shortlist(logits, SHORTLIST)
-        return grow(scores, candidates, prompts, self._extra_nodes)
+            scores, candidates, _ = Prediction.of(logits, network.tokens)
+        return grow(scores, candidates, prompts, tree.extra_nodes)
 
 
 def grow(

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
+from workers.drafters.dflash.config import DFlashConfig
+from workers.drafters.dflash.markov import ConfidenceHead, MarkovHead
+from workers.drafters.heads.loading import layer_config
 from workers.drafters.shortlist import shortlist
 from workers.runtime.attention import PagedAttention, Rotation
 
@@ -21,15 +24,17 @@ Setting = Callable[..., Any]
 class BlockAttention(nn.Module):
     """Unlike the target's attention, this layer also caches K and V for rows with no query."""
 
-    def __init__(self, config: Any, layer: int) -> None:
+    def __init__(self, config: Any, layer: int, dflash: DFlashConfig) -> None:
         super().__init__()
         parts = qwen3.Qwen3Attention(config, layer)
         self.q_proj, self.k_proj, self.v_proj = parts.q_proj, parts.k_proj, parts.v_proj
         self.o_proj, self.q_norm, self.k_norm = parts.o_proj, parts.q_norm, parts.k_norm
         self._layer, self._head_size = layer, config.head_dim
-        self._window = parts.sliding_window or 0
-        causal = getattr(config, "is_causal", None)
-        self._causal = bool(self._window if causal is None else causal)
+        self._mask = dflash.attention(config.layer_types, layer)
+        self._value_scale = dflash.setting("attention_value_scale", 1.0)
+        sinks = dflash.setting("attention_sink_bias", dflash.setting("add_swa_attention_sink_bias"))
+        heads = config.num_attention_heads
+        self.attention_sink_bias = nn.Parameter(torch.empty(heads)) if sinks else None
 
     def write(self, x: Tensor, rotation: Rotation, paged: PagedAttention) -> None:
         key = _rotate(self.k_norm(self._heads(self.k_proj(x))), rotation)
@@ -38,8 +43,10 @@ class BlockAttention(nn.Module):
     def forward(self, x: Tensor, rotation: Rotation, paged: PagedAttention) -> Tensor:
         self.write(x, rotation, paged)
         query = _rotate(self.q_norm(self._heads(self.q_proj(x))), rotation)
-        mixed = paged.attend(self._layer, query, self._head_size**-0.5, self._window, self._causal)
-        output: Tensor = self.o_proj(torch.as_tensor(mixed).flatten(1)[None])
+        scale, sinks = self._head_size**-0.5, self.attention_sink_bias
+        mixed = torch.as_tensor(paged.attend(self._layer, query, scale, *self._mask, sinks))
+        mixed = mixed if self._value_scale == 1 else mixed * self._value_scale
+        output: Tensor = self.o_proj(mixed.flatten(1)[None])
         return output
 
     def _heads(self, x: Tensor) -> Tensor:
@@ -76,10 +83,11 @@ class BlockConvolution(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Any, layer: int, setting: Setting) -> None:
+    def __init__(self, config: Any, layer: int, dflash: DFlashConfig) -> None:
         super().__init__()
+        setting = dflash.setting
         width, convolves = config.hidden_size, setting("conv_kernel_size")
-        self.self_attn = BlockAttention(config, layer)
+        self.self_attn = BlockAttention(config, layer, dflash)
         self.mlp = qwen3.Qwen3MLP(config)  # type: ignore[no-untyped-call]
         self.input_layernorm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
         self.post_attention_layernorm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
@@ -119,21 +127,25 @@ class Selector(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, config: Any, setting: Setting) -> None:
+    tokens: Tensor | None = None  # the target's id for each logit, if they differ
+
+    def __init__(self, dflash: DFlashConfig) -> None:
         super().__init__()
-        self.config = config
-        self.block_size: int = setting("block_size", 16)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)  # the target's
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)  # the target's
+        config, setting = layer_config(dflash, "qwen3"), dflash.setting
+        self.config, self.block_size, self._first_row = config, dflash.block_size, dflash.first_row
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.lm_head = nn.Linear(config.hidden_size, dflash.draft_vocabulary, bias=False)
         self.layers: Any = nn.ModuleList(
-            Layer(config, layer, setting) for layer in range(config.num_hidden_layers)
+            Layer(config, layer, dflash) for layer in range(config.num_hidden_layers)
         )
         self.norm = qwen3.Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.candidate_selector = Selector(config, setting) if setting("selector_rank") else None
+        self.markov_head = MarkovHead(dflash) if setting("markov_rank") else None
+        self.confidence_head = ConfidenceHead(dflash) if setting("enable_confidence_head") else None
         with torch.device("cpu"):  # not "meta": there are no weights to load into this module
             self.rotary_emb = qwen3.Qwen3RotaryEmbedding(config)
         self._embedding_scale = setting("input_embedding_scale", 1.0)
-        self._logit_scale = setting("output_multiplier", 1.0)
+        self.logit_scale = setting("output_multiplier", 1.0) * setting("logit_scale", 1.0)
         self._logit_cap = setting("final_logit_softcapping", 0.0)
 
     def absorb(self, features: Tensor, positions: Tensor, paged: PagedAttention) -> None:
@@ -145,16 +157,17 @@ class Network(nn.Module):
     def forward(
         self, tokens: Tensor, positions: Tensor, paged: PagedAttention
     ) -> tuple[Tensor, Tensor]:
-        """Returns the mask rows' hidden states and logits, each [blocks, block size - 1, ...]."""
+        """Returns the predicting rows' hidden states and logits, each [blocks, levels, ...]."""
         x = self.embed_tokens(tokens[None]) * self._embedding_scale
         rotation = self.rotary_emb(x, positions[None])
         for layer in self.layers:
             x = layer(x, rotation, paged)
         # On a strided input, torch would read the LM head once for each block.
-        hidden = self.norm(x).reshape(-1, self.block_size, x.shape[-1])[:, 1:].contiguous()
+        blocks = self.norm(x).reshape(-1, self.block_size, x.shape[-1])
+        hidden = blocks[:, self._first_row :].contiguous()
         logits = self.lm_head(hidden)
-        if self._logit_scale != 1:
-            logits = logits.float() * self._logit_scale
+        if self.logit_scale != 1:
+            logits = logits.float() * self.logit_scale
         if self._logit_cap > 0:
             logits = torch.tanh(logits.float() / self._logit_cap) * self._logit_cap
         return hidden, logits

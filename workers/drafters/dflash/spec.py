@@ -1,12 +1,14 @@
-"""The spec for a `--drafter` value that names a DFlash checkpoint."""
+"""The spec for a `--drafter` value that names a DFlash or DSpark checkpoint."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from cost_models.roofline import ModelShape
 from workers.checkpoints.checkpoint import Checkpoint
-from workers.drafters.dflash.config import DFlashConfig, DFlashOptions
+from workers.drafters.dflash.config import UNDERSTOOD, DFlashConfig, DFlashOptions, DSparkOptions
+from workers.drafters.heads.config import kind_of
 from workers.drafters.protocol import Drafter
-from workers.drafters.specs import DrafterSpec, Target, parse_options
-from workers.errors import StartupError
+from workers.drafters.specs import DrafterShape, DrafterSpec, Target, parse_options
 from workers.options import RuntimeOptions
 
 if TYPE_CHECKING:
@@ -17,21 +19,29 @@ class DFlashSpec(DrafterSpec):
     runs_model = True
 
     def __init__(self, target: Checkpoint, checkpoint: Checkpoint, options: str) -> None:
-        super().__init__(target, checkpoint)
-        parsed = parse_options(DFlashOptions, options, checkpoint.name)
-        self.config = DFlashConfig(checkpoint, target, parsed)
-        if mismatch := self.config.mismatch():
-            raise StartupError(
-                f"The drafter {checkpoint.name} was not made for {target.name}: {mismatch}. "
-                "Choose the DFlash checkpoint that was trained for this model."
-            )
+        super().__init__(target, checkpoint := replace(checkpoint, is_head=True))
+        kind = kind_of(checkpoint) or "DFlash"
+        known: Any = DSparkOptions if kind == "DSpark" else DFlashOptions
+        parsed = parse_options(known, options, checkpoint.name)
+        config = self.config = DFlashConfig(checkpoint, target, kind, parsed)
+        config.check(config.target_layers, UNDERSTOOD[kind], parsed.strict)
+        mask, vocabulary = config.setting("mask_token_id"), target.config["vocab_size"]
+        if mask is None or not 0 <= mask < config.setting("vocab_size", vocabulary):
+            reason = f"its mask_token_id, {mask}, is not in the vocabulary"
+            raise config.made_for_another_target(reason)
+
+    @property
+    def shape(self) -> DrafterShape:
+        config = self.config
+        model = ModelShape.from_config(config.checkpoint.name, config.settings)
+        return DrafterShape(replace(model, vocabulary=config.draft_vocabulary), config.block_size)
 
     def build(self, options: RuntimeOptions) -> Drafter:
         from workers.drafters.dflash.drafter import DFlashDrafter
         from workers.drafters.dflash.loading import load_network
         from workers.runtime.device import Device
 
-        device = Device.claim(options.threads, options.emulate_gpu)
+        device = Device.of(options)
         network = load_network(self.config, device, options.dtype)
         return DFlashDrafter(self.config, network, device, options)
 

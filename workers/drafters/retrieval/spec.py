@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING
 
 from workers.checkpoints.checkpoint import Checkpoint
-from workers.checkpoints.weights import EMBEDDING, find_tensors, map_tensor
+from workers.checkpoints.weights import find_embedding, map_tensor
 from workers.drafters.protocol import Drafter
 from workers.drafters.retrieval.options import RetrievalOptions
 from workers.drafters.specs import DrafterSpec, Target, parse_options
-from workers.errors import StartupError
 from workers.options import RuntimeOptions
 
 if TYPE_CHECKING:
@@ -22,12 +21,7 @@ class RetrievalSpec(DrafterSpec):
     def build(self, options: RuntimeOptions) -> Drafter:
         from workers.drafters.retrieval.drafter import RetrievalDrafter
 
-        if not (embedding := find_tensors(self.target).get(EMBEDDING)):
-            raise StartupError(
-                f"--drafter retrieval reads the weight {EMBEDDING}, which {self.target.name} does "
-                "not have. Use --drafter recycling, or a small model."
-            )
-        return RetrievalDrafter(self.options, map_tensor(embedding))
+        return RetrievalDrafter(self.options, map_tensor(find_embedding(self.target)))
 
     def taps(self, target: Target) -> list["Tap"]:
         from workers.drafters.retrieval.sketch import sketch_tap

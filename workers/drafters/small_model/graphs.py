@@ -30,18 +30,14 @@ from workers.runtime.pages import pages_for
 from workers.sampling.rejection import SUPPORT
 
 _GRAPH_ROWS = 1024  # more than one call processes for any single request
-_REACH_WEIGHT = 0.25  # of the latest call, in the moving average
 _GIVEN = -1  # as a row's `feeds`: its token comes from the host
 
 
 class GraphChains:
-    """The host cannot see a chain fall below its cutoff in time to stop it. So a call drafts one
-    level more than recent calls needed."""
-
     def __init__(
         self, model: Model, cache: DrafterCache, vocabulary: int, options: RuntimeOptions
     ) -> None:
-        self._model, self._vocabulary, self._reach = model, vocabulary, 4.0
+        self._model, self._vocabulary, self._reach = model, vocabulary, launching.Reach()
         sizes = graph_sizes(_GRAPH_ROWS)
         self._forward, self._guess = Graphs(self._run, sizes), Graphs(self._guess_staged, sizes)
         rows, config = sizes[-1], model.config
@@ -94,17 +90,14 @@ class GraphChains:
             yield Level(tree, above, depth), [own[:count, 0] for own in tensors]
 
             level = depth.item(0)
-            if not (on := [at for at, c in enumerate(chains) if level < self._depth_of(c)]):
+            depths = [self._reach.depth_of(chain.prompt) for chain in chains]
+            if not (on := [at for at, deepest in enumerate(depths) if level < deepest]):
                 return
             chains, feeds, last_rows = [chains[at] for at in on], np.array(on), np.arange(len(on))
             described = {name: own[feeds] for name, own in {**described, "level": depth}.items()}
             above, row = row + feeds, row + count
             spans = [chain.held.span([0]) for chain in chains]
             layout = Layout.pack([replace(s, start=s.start + level - 1) for s in spans])
-
-    def _depth_of(self, chain: Chain) -> int:
-        prompt = chain.prompt
-        return min(prompt.depth, round(self._reach) + 1) if prompt.cutoff else prompt.depth
 
     def _commit(self, drafted: Rows, chains: dict[int, Chain]) -> None:
         best, read = drafted.best, defaultdict(list)
@@ -115,7 +108,7 @@ class GraphChains:
             chains[tree].held.append(tokens)
         if cutoff := min(chain.prompt.cutoff for chain in chains.values()):
             reach = best.depth[drafted.survival[:, 0] >= cutoff].max(initial=0)
-            self._reach += _REACH_WEIGHT * (float(reach) - self._reach)
+            self._reach.learn(int(reach))
 
     def _run(self, size: int) -> None:
         tokens, positions, paged = self._inputs.of_size(size)

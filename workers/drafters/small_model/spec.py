@@ -1,11 +1,19 @@
 """Checks a small model against its target."""
 
+from dataclasses import dataclass
+
+from cost_models.roofline import ModelShape
 from workers.checkpoints.architectures import check_supported
 from workers.checkpoints.checkpoint import Checkpoint
 from workers.drafters.protocol import Drafter
-from workers.drafters.specs import DrafterSpec, NoOptions, parse_options
+from workers.drafters.specs import DrafterShape, DrafterSpec, parse_options
 from workers.errors import StartupError
 from workers.options import RuntimeOptions
+
+
+@dataclass(frozen=True)
+class SmallModelOptions:
+    strict: bool = True  # refuse weights that dcut does not understand
 
 
 class SmallModelSpec(DrafterSpec):
@@ -13,7 +21,7 @@ class SmallModelSpec(DrafterSpec):
 
     def __init__(self, target: Checkpoint, checkpoint: Checkpoint, options: str) -> None:
         super().__init__(target, checkpoint)
-        parse_options(NoOptions, options, checkpoint.name)
+        self._options = parse_options(SmallModelOptions, options, checkpoint.name)
         check_supported(checkpoint)
         ours, theirs = checkpoint.tokenizer.get_vocab(), target.tokenizer.get_vocab()
         if differing := ours.items() ^ theirs.items():
@@ -24,12 +32,18 @@ class SmallModelSpec(DrafterSpec):
                 "Choose a drafter from the target's family, or one that needs no model."
             )
 
+    @property
+    def shape(self) -> DrafterShape:
+        [checkpoint] = self.checkpoints
+        return DrafterShape(ModelShape.from_config(checkpoint.name, checkpoint.config))
+
     def build(self, options: RuntimeOptions) -> Drafter:
+        from workers.drafters.heads.loading import check_all_used
         from workers.drafters.small_model.drafter import SmallModelDrafter
         from workers.runtime.device import Device
         from workers.runtime.model import Model
 
-        model = Model(
-            self.checkpoints[0], Device.claim(options.threads, options.emulate_gpu), options.dtype
-        )
+        model = Model(self.checkpoints[0], Device.of(options), options.dtype)
+        if self._options.strict:
+            check_all_used(model.unused_weights, (), model.checkpoint.name)
         return SmallModelDrafter(model, self.target.config["vocab_size"], options)

@@ -74,7 +74,7 @@ def move(keys: Array, values: Array, sources: Ints, targets: Ints) -> None:
 def attend(
     query: Array, keys: Array, values: Array,
     bounds: Ints, starts: Ints, tables: Ints, pages: Ints, parents: Ints, positions: Ints,
-    scale: float, window: int, causal: bool, threads: int,
+    scale: float, window: int, causal: bool, sinks: Array, threads: int,
 ) -> Array:  # fmt: skip
     """The query and the result are [rows, heads, head size]. `Layout` describes the indices."""
     heads = query.shape[1]
@@ -94,7 +94,7 @@ def attend(
                             out[base:end], query[base:end], keys, values,
                             starts[span], table, parents[base:end], positions[base:end],
                             first - base, min(first + block, end) - base, kv_head,
-                            np.float32(scale), window, causal,
+                            np.float32(scale), window, causal, sinks,
                         )  # fmt: skip
     return out
 
@@ -104,6 +104,7 @@ def _attend_block(
     out: Array, query: Array, keys: Array, values: Array,
     start: int, pages: Ints, parents: Ints, positions: Ints,
     first: int, stop: int, kv_head: int, scale: np.float32, window: int, causal: bool,
+    sinks: Array,
 ) -> None:  # fmt: skip
     """Computes rows `first` to `stop` of one span, for the query heads that share `kv_head`.
 
@@ -162,6 +163,8 @@ def _attend_block(
 
     for q in range(count):
         total = totals[q * page_size : (q + 1) * page_size].sum()
+        if len(sinks):
+            total += np.exp(sinks[kv_head * group + q % group] - highest[q * page_size])
         result, unscaled = out[first + q // group, kv_head * group + q % group], mixed[q]
         for i in range(head_size):
             result[i] = unscaled[i] / total

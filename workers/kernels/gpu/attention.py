@@ -17,7 +17,7 @@ from torch import Tensor
 from workers.kernels.gpu import tiles as shapes
 from workers.kernels.gpu.tree_mask import TreeMask, visible_keys
 
-_LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _BUFFER_BYTES = 96 << 10  # for keys and values in a program's shared memory
 _OTHER_BYTES = 24 << 10  # at most, for all else that it keeps there
 _MAX_REGISTERS = 255  # left to choose, the assembler sometimes spills to stay within fewer
@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
 def attend(
     out: Tensor, query: Tensor, keys: Tensor, values: Tensor, work: Work, mask: TreeMask,
-    scale: float, window: int, causal: bool,
+    scale: float, window: int, causal: bool, sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     """`out` and `query` are [rows, heads, head size]. `keys` and `values` are one layer's."""
     kv_heads, pool, head_size, page_size = keys.shape
@@ -61,7 +61,7 @@ def attend(
         _attend[kv_heads, programs](
             out, partial, weight, query, query.stride(0), query.stride(1), keys, values, pool,
             work.tiles, work.cuts, first_program, work.pages, work.positions,
-            *mask, mask.bits.stride(0), scale * _LOG2_E,
+            *mask, mask.bits.stride(0), scale * _LOG2_E.value, sinks,
             QUERIES=queries, WINDOW=window, CAUSAL=causal, VALUE=values.shape[-1], PAGE=page_size,
             **shape, num_stages=stages, maxnreg=_MAX_REGISTERS,
         )  # fmt: skip
@@ -90,7 +90,7 @@ def _attend(
     query: tl.tensor, row_stride: int, head_stride: int,
     keys: tl.tensor, values: tl.tensor, pool: int,
     tiles: tl.tensor, cuts: tl.tensor, first_program: int, pages: tl.tensor, positions: tl.tensor,
-    prefixes: tl.tensor, bits: tl.tensor, words: int, scale: float,
+    prefixes: tl.tensor, bits: tl.tensor, words: int, scale: float, sinks: tl.tensor | None,
     QUERIES: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, VALUE: tl.constexpr,
     PAGE: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -124,6 +124,12 @@ def _attend(
             q, rows, real, (keys, values, table), positions + origin, low, high, scale,
             WINDOW, CAUSAL, VALUE, PAGE, HEAD,
         )  # fmt: skip
+        if sinks is not None:  # as one more key with a value of 0, in a tile's first part
+            sink = tl.load(sinks + head, real, 0.0).to(tl.float32) * _LOG2_E
+            sink = tl.where(low == 0, sink, 2 * _LOWEST)
+            top = tl.maximum(log_total, sink)
+            with_sink = top + tl.log2(tl.exp2(log_total - top) + tl.exp2(sink - top))
+            mixed, log_total = mixed * tl.exp2(log_total - with_sink)[:, None], with_sink
 
         if low == 0 and index != last_tile:
             _store(out, mixed, first + lanes, real, GROUP, HEAD)

@@ -34,20 +34,22 @@ class Prompts(NamedTuple):
 
 
 def guess(
-    logits: Tensor, tokens: Tensor, prompts: Prompts, count: int, support: int
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, tokens: Tensor, prompts: Prompts, count: int, support: int,
+    siblings: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns each row's best guesses, [prompts, rows, count, GUESS_FIELDS], and its packed q of up
     to `support` tokens.
 
     `tokens` is [prompts, levels, width]. `logits` is [prompts, rows, width], with the same number
-    of rows for each level.
+    of rows for each level. If the rows are `siblings`, all are of one level, with their own tokens.
     """
     (batch, rows, width), levels = logits.shape, tokens.shape[1]
     guesses = logits.new_empty(batch, rows, count, len(GUESS_FIELDS), dtype=torch.float32)
     q = logits.new_empty(batch, rows, 2 * support, dtype=torch.float32)
     _guess[batch, rows](
         guesses, q, logits.contiguous(), tokens.contiguous(), *prompts[:-2],
-        VARIANTS=rows // levels, WIDTH=width, COUNT=count, SUPPORT=support,
+        VARIANTS=rows // levels, SIBLINGS=siblings, WIDTH=width,
+        COUNT=count, SUPPORT=support,
         LANES=triton.next_power_of_2(max(width, count + 1, support)),
     )  # fmt: skip
     return guesses, q
@@ -76,7 +78,7 @@ def _guess(
     seeds: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
     min_ps: tl.tensor, drawing: tl.tensor, lengths: tl.tensor, levels: tl.tensor,
     VARIANTS: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr, SUPPORT: tl.constexpr,
-    LANES: tl.constexpr,
+    SIBLINGS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is so short that each logit is compared with every other, in place of a sort."""
     prompt, lane = tl.program_id(0), tl.arange(0, LANES)
@@ -89,7 +91,7 @@ def _guess(
 
     temperature, draws = tl.load(temperatures + prompt), tl.load(drawing + prompt) > 0
     length, sampled = tl.load(lengths + prompt), temperature > 0
-    position = length + tl.load(levels + prompt) + tl.program_id(1) // VARIANTS
+    position = length + tl.load(levels + prompt) + (0 if SIBLINGS else tl.program_id(1) // VARIANTS)
     stream = noise.stream_key(tl.load(seeds + prompt), position)
     if sampled:
         limits = tl.load(top_ks + prompt), tl.load(top_ps + prompt), tl.load(min_ps + prompt)

@@ -2,12 +2,15 @@
 
 import numba
 import numpy as np
+from torch import Tensor
 
 from workers.kernels.cpu import attention as kernel
 from workers.kernels.cpu.dense import Array
 from workers.runtime.attention import Heads, PagedAttention, Rotation, Rows
 from workers.runtime.cache import PagedCache
 from workers.runtime.layout import Layout
+
+_NO_SINKS = np.zeros(0, np.float32)
 
 
 class CpuAttention(PagedAttention):
@@ -25,9 +28,13 @@ class CpuAttention(PagedAttention):
         cache = self._keys[layer], self._values[layer]
         kernel.write_cache(*cache, self._slots, *map(np.ascontiguousarray, (key, value)))
 
-    def attend(self, layer: int, query: Rows, scale: float, window: int, causal: bool) -> Rows:
+    def attend(
+        self, layer: int, query: Rows, scale: float, window: int, causal: bool,
+        sinks: Tensor | None = None,
+    ) -> Rows:  # fmt: skip
         query, cache = np.ascontiguousarray(query), (self._keys[layer], self._values[layer])
-        return kernel.attend(query, *cache, *self._indices, scale, window, causal, self._threads)
+        mask = window, causal, _NO_SINKS if sinks is None else sinks.numpy()
+        return kernel.attend(query, *cache, *self._indices, scale, *mask, self._threads)
 
     def rotate_and_write(
         self, layer: int, projected: Rows, heads: Heads, rotation: Rotation

@@ -56,9 +56,10 @@ class StaticInputs:
 class TritonAttention(PagedAttention):
     """Serves one pass only: the first layer builds the tree mask, and the others reuse it."""
 
-    def __init__(self, inputs: StaticInputs, rows: int) -> None:
+    def __init__(self, inputs: StaticInputs, rows: int, slots: Tensor | None = None) -> None:
+        """It writes to the staged slots, unless it is given others."""
         staged = inputs.staged
-        self._cache, self._slots = inputs.cache, staged["slots"][:rows]
+        self._cache, self._slots = inputs.cache, staged["slots"][:rows] if slots is None else slots
         self._work = attention.Work(*(staged[name] for name in attention.Work._fields))
         self._tree = [staged[name][:rows] for name in ("own_keys", "parent_keys", "positions")]
         self._out: Tensor | None = None
@@ -80,12 +81,17 @@ class TritonAttention(PagedAttention):
         norm = heads.norms, heads.epsilon
         return cache.rotate_and_write(*stored, self._slots, parts, *norm, cos, sin)
 
-    def attend(self, layer: int, query: Tensor, scale: float, window: int, causal: bool) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, scale: float, window: int, causal: bool,
+        sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         query = _unit_stride(query)
         if self._out is None:  # no tile covers the padding rows, which must stay finite
             self._out = query.new_zeros(query.shape)
-        stored = self._cache.keys[layer], self._cache.values[layer]
-        attention.attend(self._out, query, *stored, self._work, self._mask, scale, window, causal)
+        out, keys, values = self._out, self._cache.keys[layer], self._cache.values[layer]
+        attention.attend(
+            out, query, keys, values, self._work, self._mask, scale, window, causal, sinks
+        )
         return self._out
 
 

@@ -29,6 +29,7 @@ def check_attention(
     seed: int,
     window: int = 0,
     causal: bool = True,
+    sinks: bool = False,
 ) -> float:
     """Checks attention and the cache write. The batch has small trees, one of several tiles, and
     for each of the two kernels a context that its programs share."""
@@ -48,11 +49,12 @@ def check_attention(
     inputs.upload(layout, rows + 3)
     counts = [heads.query, heads.key_value, heads.key_value]
     packed = noise(device, seed, rows + 3, sum(counts), heads.size).to(dtype)
+    scores = (4 + 2 * noise(device, seed, heads.query)).to(dtype) if sinks else None
 
     def run(paged: PagedAttention, packed: Tensor) -> Tensor:
         query, key, value = torch.split(packed, counts, dim=1)
         paged.write(1, key, value)
-        mixed: Tensor = paged.attend(1, query, heads.size**-0.5, window, causal)
+        mixed: Tensor = paged.attend(1, query, heads.size**-0.5, window, causal, scores)
         return mixed.float()
 
     wanted = run(TorchAttention(reference, layout), packed[:rows].float())

@@ -35,5 +35,5 @@ def follow(model: str, options: RuntimeOptions, rank: Rank) -> NoReturn:
 def _load_target(model: str, options: RuntimeOptions, rank: Rank | None) -> Model:
     if rank:
         select_gpu(rank)
-    device = Device.claim(options.threads, options.emulate_gpu)
+    device = Device.of(options)
     return Model(Checkpoint.find(model), device, options.dtype, Group(rank, device))

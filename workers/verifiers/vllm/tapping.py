@@ -27,7 +27,8 @@ class FeatureExtractor:
         specs = [resolve_drafter(name, checkpoint) for name in drafters]
         self.taps = list({tap.name: tap for s in specs for tap in s.taps(target)}.values())
         hidden = [tap for tap in self.taps if isinstance(tap, HiddenTap)]
-        self.layers = sorted({layer for tap in hidden for layer in tap.layers})
+        self._normed = target.config.num_hidden_layers  # every model returns this layer's output
+        self.layers = sorted({layer for tap in hidden for layer in tap.layers} - {self._normed})
         self._dtype = torch.float32 if target.device.is_cpu else target.weight_dtype
 
     @torch.inference_mode()
@@ -38,6 +39,7 @@ class FeatureExtractor:
         """Returns each tap's features. `outputs` are the hidden states of `self.layers`, and `head`
         computes logits from the `final` hidden states. `logits` covers the rows in `sampled`."""
         by_layer, columns = dict(zip(self.layers, outputs, strict=True)), {}
+        by_layer[self._normed] = final
         for tap in self.taps:
             if isinstance(tap, HiddenTap):
                 joined = torch.cat([by_layer[layer][: len(final)] for layer in tap.layers], dim=-1)

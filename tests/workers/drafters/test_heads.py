@@ -1,0 +1,181 @@
+"""EAGLE-3, MTP and DSpark against their references' logits."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from controller.protocol.drafter import DraftCall, DraftRequest
+from controller.protocol.features import FeatureQuery, Features
+from controller.protocol.forest import ANCHOR, Forest
+from controller.protocol.requests import Request, Sampling
+from controller.protocol.verifier import Batch
+from tests.support import heads, tiny
+from tests.support.decoding import reply_of
+from workers import startup
+from workers.drafters.heads.beam import Prediction
+from workers.options import RuntimeOptions
+
+OPTIONS = RuntimeOptions(threads=1, kv_cache_memory_bytes=1 << 20)
+TEXTS = {"a": tiny.prompt(0, 29), "b": tiny.prompt(1, 3), "c": tiny.prompt(2, 20)}
+DEPTHS = {"a": 4, "b": 2, "c": 3}
+SOME_TOKENS = torch.arange(tiny.VOCABULARY)[torch.arange(tiny.VOCABULARY) % 3 > 0]
+SLIDING = {
+    "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"],
+    "use_sliding_window": True, "sliding_window": 64,
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def deep(tiny_model):
+    return tiny_model("llama", num_hidden_layers=8)
+
+
+def path_to(forest, node):
+    return (
+        [] if node == ANCHOR else [*path_to(forest, forest.parent[node]), int(forest.token[node])]
+    )
+
+
+def check_trees(host, head, texts, features):
+    """After the anchors and after every node that has children, the logits are the reference's."""
+    asked = tuple(DraftRequest(n, 0, t, Sampling(), DEPTHS[n], 0) for n, t in texts.items())
+    with mock.patch.object(Prediction, "of", wraps=Prediction.of) as spy:
+        drafts = reply_of(host, DraftCall((), asked, features)).drafts
+    computed, forest = torch.cat([call.args[0] for call in spy.call_args_list]), drafts.forest
+    main = forest.main_paths(drafts.confidence)
+    assert np.bincount(forest.tree, main).tolist() == list(DEPTHS.values())
+    assert not main[forest.parent[forest.depth > 1]].all(), "no side branch was followed"
+    for tree, text in enumerate(texts.values()):
+        for parent in set(forest.parent[forest.tree == tree].tolist()):
+            wanted = head.logits(text, path := path_to(forest, parent))
+            assert (computed - wanted).abs().amax(-1).min() < 3e-4
+            children = (forest.tree == tree) & (forest.parent == parent)
+            scores, columns = wanted.topk(32)
+            count = children.sum()
+            assert forest.token[children].tolist() == head.tokens[columns[:count]].tolist()
+            np.testing.assert_allclose(drafts.confidence[children], scores.softmax(0)[:count], 2e-3)
+            if drafts.signals.shape[1] > 2:
+                odds = drafts.signals[children, 2:].sum(1)
+                np.testing.assert_allclose(odds, head.acceptance(text, path), atol=3e-4)
+    return drafts
+
+
+def check_through_a_verifier(target, drafter, head):
+    """In a ragged batch, in which each request has another number of tokens accepted."""
+    verifier = startup.load_verifier(target, OPTIONS, [drafter])
+    host, texts = startup.load_drafter(drafter, target, OPTIONS), TEXTS
+    admit = tuple(Request(name, text, 500) for name, text in texts.items())
+    verdict = verifier.step(Batch(admit=admit, prefill=dict.fromkeys(texts, 99)))
+    for step in range(2):
+        texts = {name: text + verdict.emitted[name] for name, text in texts.items()}
+        unread = {n: range(host.drafter.features_known(n), len(t) - 1) for n, t in texts.items()}
+        features = verifier.features(FeatureQuery(host.info.features, unread))
+        drafts = check_trees(host, head, texts, features)
+        right = [
+            tiny.greedy(target, t, 5)[: (2 * i + step) % 5] for i, t in enumerate(texts.values())
+        ]
+        chains = Forest.of_chains([(*tokens, 5, 5) for tokens in right])
+        verdict = verifier.step(Batch(decode=tuple(texts), drafts=chains))
+    return drafts
+
+
+@pytest.mark.parametrize(
+    ("layers", "options"),
+    [
+        ([1, 3, 6], {"vocabulary": SOME_TOKENS, "norm_before_residual": True}),
+        ([7, 0], {"family": "qwen3", "norm_before_fc": True, "norm_output": True}),
+        ([1, 2, 3, 4], {"fc_norm": True, "shape": {"attention_bias": True}}),
+        ([2, 4, 5], {"family": "qwen3", "shape": SLIDING}),
+    ],
+    ids=["fewer tokens", "qwen3 with outer norms", "fc_norm", "two layers"],
+)
+def test_eagle3_in_speculators_layout(deep, tmp_path, layers, options):
+    head = heads.Eagle3(deep, layers, **options)
+    check_through_a_verifier(deep, head.save(tmp_path), head)
+
+
+def test_eagle3_in_the_original_layout_reads_the_default_layers(deep, tmp_path):
+    head = heads.Eagle3(deep, [2, 4, 5], vocabulary=SOME_TOKENS)
+    check_through_a_verifier(deep, head.save_in_the_original_layout(tmp_path), head)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"vocabulary": SOME_TOKENS, "shape": SLIDING},
+        {"markov_head_type": "gated", "sample_from_anchor": False, "block_size": 5},
+        {"markov_head_type": "rnn", "confidence_head_with_markov": False},
+        {"markov_rank": 0, "enable_confidence_head": False},
+    ],
+    ids=["fewer tokens", "gated", "rnn", "neither head"],
+)
+def test_dspark_in_speculators_layout(deep, tmp_path, options):
+    head = heads.DSpark(deep, [1, 6], **options)
+    drafts = check_through_a_verifier(deep, head.save(tmp_path), head)
+    assert drafts.signals.shape[1] == (4 if head.model.confidence_head else 2)
+
+
+def test_dspark_in_the_original_layout(deep, tmp_path):
+    head = heads.DSpark(deep, [2, 3, 7])
+    check_through_a_verifier(deep, head.save_in_the_original_layout(tmp_path), head)
+
+
+def test_dflash_in_speculators_layout(deep, tmp_path):
+    head = heads.dflash(deep, [1, 6], vocabulary=SOME_TOKENS, block_size=5, shape=SLIDING)
+    folder, text = head.save(tmp_path), TEXTS["a"]
+    verifier = startup.load_verifier(deep, OPTIONS, [folder])
+    verifier.step(Batch(admit=(Request("a", text, 99),), prefill={"a": 99}))
+    host = startup.load_drafter(f"{folder}:extra_nodes=0", deep, OPTIONS)
+    features = verifier.features(FeatureQuery(host.info.features, {"a": range(len(text) - 1)}))
+    call = DraftCall((), (DraftRequest("a", 0, text, Sampling(), 9, 0),), features)
+    drafts, wanted = reply_of(host, call).drafts, [head.logits(text, [0] * n) for n in range(4)]
+    scores, columns = torch.stack(wanted).topk(32)
+    assert drafts.forest.token.tolist() == head.tokens[columns[:, 0]].tolist()
+    np.testing.assert_allclose(drafts.confidence, scores.softmax(-1)[:, 0], 2e-3)
+
+
+def check_with_the_references_features(head):
+    host, texts = startup.load_drafter("mtp", head.target, OPTIONS), TEXTS
+    for _ in range(2):
+        known = {name: host.drafter.features_known(name) for name in texts}
+        features = {
+            name: Features.of(
+                known[name], {"mtp": head.features(text)[0, known[name] : -1].numpy()}
+            )
+            for name, text in texts.items()
+        }
+        check_trees(host, head, texts, features)
+        texts = {name: text + tiny.prompt(len(text), DEPTHS[name]) for name, text in texts.items()}
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_mtp_in_the_layer_after_the_last(tiny_model, tmp_path, family):
+    check_with_the_references_features(heads.DeepSeekMtp(tiny_model(family), tmp_path))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_mtp_in_qwens_layout(tiny_model, tmp_path, family):
+    head = heads.QwenMtp(tiny_model(family), tmp_path)
+    head.save(tmp_path)
+    check_with_the_references_features(head)
+
+
+@pytest.mark.parametrize("layout", [heads.QwenMtp, heads.DeepSeekMtp])
+def test_mtp_reads_the_verifiers_normed_state(tiny_model, tmp_path, layout):
+    head = layout(tiny_model("qwen3"), tmp_path)
+    check_through_a_verifier(head.target, head.save(tmp_path), head)
+
+
+def test_mtp_widens_block_scaled_fp8(tiny_model, tmp_path):
+    head = heads.DeepSeekMtp(tiny_model("qwen3"), tmp_path)
+    weights, name = load_file(tmp_path / "model.safetensors"), f"{head.prefix}mlp.up_proj.weight"
+    blocks = torch.rand(4, 3) / 100 + 0.005
+    scale = torch.kron(blocks, torch.ones(32, 32))[:100, :72]
+    narrow = (weights[name] / scale).to(torch.float8_e4m3fn)
+    head.model.layers[0].mtp_block.mlp.up_proj.weight.data = narrow.float() * scale
+    head.write({}, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    save_file(weights | {name: narrow, f"{name}_scale_inv": blocks}, tmp_path / "model.safetensors")
+    check_with_the_references_features(head)
