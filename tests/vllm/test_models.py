@@ -6,16 +6,21 @@ from pathlib import Path
 from shutil import copytree
 
 import pytest
+import torch
 
+from controller.protocol.drafter import DraftCall, DraftRequest
+from controller.protocol.features import Features
 from controller.protocol.forest import Forest
-from controller.protocol.requests import Request
+from controller.protocol.requests import Request, Sampling
 from controller.protocol.verifier import Batch
 from tests.support import tiny
+from tests.support.decoding import reply_of
 from tests.support.engine import Engine
 from tests.support.profiles import profile_as_gpu
 from workers import startup
 from workers.errors import StartupError
 from workers.options import RuntimeOptions
+from workers.selftest import random_heads
 
 pytestmark = pytest.mark.vllm
 
@@ -78,3 +83,32 @@ def test_a_checkpoints_code_runs_only_when_trusted(tiny_model, tmp_path, monkeyp
     assert ran.exists()
     with pytest.raises(ValueError, match="only chains"):
         verifier.step(Batch(decode=("r",), drafts=Forest.of([0, 0], [5, 6], [-1, -1])))
+
+
+def drafts_of(model, drafter, prompt, **options):
+    engine = Engine(model, drafter, "fixed", draft_length=3, **options)
+    [reply] = engine.run([Request("r", prompt, len(prompt) + 12)])
+    return reply, [b.drafts.token.tolist() for b in engine.verifiers[0].calls if b.decode]
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dspark", "with_mtp"])
+def test_a_head_drafts_as_it_does_on_the_native_backend(tiny_model, tmp_path, kind):
+    model, prompt = tiny_model("llama", head_dim=32), tiny.prompt(0, 40)
+    made = getattr(random_heads, kind)(model, tmp_path)
+    model, drafter = (made, "mtp") if kind == "with_mtp" else (model, made)
+    reply, drafts = native = drafts_of(model, drafter, prompt)
+    assert (len(reply), any(drafts)) == (12, True)
+    assert drafts_of(model, drafter, prompt, **GIVEN) == native
+
+
+def test_mtp_of_a_model_that_only_vllm_runs(tiny_model, tmp_path):
+    plain, prompt = tiny_model("glm4_moe"), tiny.prompt(0, 40)
+    wanted = tiny.greedy(plain, prompt, 12)
+    with torch.no_grad():
+        states = tiny.reference(plain).model(torch.tensor([prompt])).last_hidden_state[0].numpy()
+    model = random_heads.with_mtp(plain, tmp_path)
+    asked = DraftRequest("r", 0, (*prompt, wanted[0]), Sampling(), 3, 0.0)
+    call = DraftCall((), (asked,), {"r": Features.of(0, {"mtp": states})})
+    first = reply_of(startup.load_drafter("mtp:width=1", model, OPTIONS), call).drafts
+    reply, drafts = drafts_of(model, "mtp", prompt, **GIVEN)
+    assert (reply, drafts[0]) == (wanted, first.forest.token.tolist())

@@ -1,3 +1,4 @@
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -117,7 +118,8 @@ def test_profile_measures_a_tensor_parallel_verifier(target, tmp_path):
 
 
 def test_selftest_passes(target):
-    result = dcut("selftest", target)
+    result = dcut("selftest", target, "--drafter", target)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("ok  ") >= 7
+    assert result.stdout.count("ok  ") >= 11
+    assert re.search(r"9\.\d\d tokens a step", result.stdout)
     assert "times the roofline" in result.stdout

@@ -6,10 +6,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch.distributed
 
 from controller.protocol.errors import WorkerLostError
+from controller.protocol.features import FeatureQuery
 from controller.protocol.forest import Forest
 from controller.protocol.requests import Request, Rules
 from controller.protocol.verifier import Batch
@@ -21,7 +23,9 @@ from workers.errors import StartupError
 from workers.options import Rank, RuntimeOptions
 from workers.runtime.parallel.group import Group
 from workers.runtime.parallel.sharding import Shard, check_size
+from workers.selftest import random_heads
 
+HEADS = random_heads.eagle3, random_heads.dspark
 OPTIONS = RuntimeOptions(threads=1, kv_cache_memory_bytes=1 << 20)
 
 if not torch.cuda.is_available():
@@ -79,6 +83,29 @@ def test_ranks_together_equal_transformers(
     finally:
         torch.distributed.destroy_process_group()
     assert all(isinstance(rank.exception(60), WorkerLostError) for rank in following)
+
+
+def test_heads_read_the_same_features_from_two_ranks_as_from_one(target, followers, tmp_path):
+    model = random_heads.with_mtp(target, tmp_path / "model")
+    drafters = ["mtp", *(make(target, tmp_path / make.__name__) for make in HEADS)]
+
+    def features(rank):
+        verifier = startup.load_verifier(model, OPTIONS, drafters, rank)
+        verifier.step(Batch(admit=(Request("r", tiny.prompt(0, 40), 52),), prefill={"r": 40}))
+        names = tuple(verifier.runner.cache.features)
+        return np.hstack(
+            [*map(verifier.features(FeatureQuery(names, {"r": range(40)}))["r"].read, names)]
+        )
+
+    leader, follower = (Rank(index, 2, str(tmp_path / "rendezvous")) for index in range(2))
+    following, alone = followers.submit(startup.follow, model, OPTIONS, follower), features(None)
+    try:
+        together = features(leader)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert alone.shape == (40, 3 * 72)
+    np.testing.assert_allclose(together, alone, atol=1e-3)
+    assert isinstance(following.exception(60), WorkerLostError)
 
 
 def test_a_bad_argument_is_no_lost_rank_but_ends_the_group(target, followers, tmp_path):
