@@ -29,6 +29,7 @@ class EmptyModel(Model):
         self.checkpoint, self.device, self.group = checkpoint, device, group
         self.config = _with_tiny_cache(checkpoint)
         self.weights, self.weight_bytes = "none", int(QWEN3_8B.weight_bytes)
+        self.unused_weights = []
         self.weight_dtype, self.precision = _DTYPE, "bfloat16"
         self._head_size, self.vocab_size = self.config.head_dim, self.config.vocab_size
 

@@ -100,9 +100,9 @@ class Eagle3(_Speculator):
     def training_logits(self, text, anchors):
         return self.by_level(text, self.features(text), DEPTH)[:, anchors - 1].transpose(0, 1)
 
-    def save_in_the_original_layout(self, folder):
+    def save_in_the_original_layout(self, folder, **more):
         """One flat config, no embedding, and PyTorch's own format."""
-        config = self.model.config.transformer_layer_config.to_dict()
+        config = self.model.config.transformer_layer_config.to_dict() | more
         config |= {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": len(self.tokens)}
         (folder / "config.json").write_text(json.dumps(config))
         weights = {

@@ -25,6 +25,8 @@ from workers.selftest import random_heads
 pytestmark = pytest.mark.vllm
 
 GIVEN = {"backend": "vllm", "enforce_eager": True, "engine_args": {"block_size": 32}}
+# The only sizes that vLLM's latent attention takes.
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 OPTIONS = RuntimeOptions(threads=1, kv_cache_memory_bytes=4 << 20, **GIVEN)
 
 
@@ -91,18 +93,21 @@ def drafts_of(model, drafter, prompt, **options):
     return reply, [b.drafts.token.tolist() for b in engine.verifiers[0].calls if b.decode]
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "dspark", "with_mtp"])
+@pytest.mark.parametrize("kind", ["eagle3", "dspark"])
 def test_a_head_drafts_as_it_does_on_the_native_backend(tiny_model, tmp_path, kind):
     model, prompt = tiny_model("llama", head_dim=32), tiny.prompt(0, 40)
-    made = getattr(random_heads, kind)(model, tmp_path)
-    model, drafter = (made, "mtp") if kind == "with_mtp" else (model, made)
+    drafter = getattr(random_heads, kind)(model, tmp_path)
     reply, drafts = native = drafts_of(model, drafter, prompt)
     assert (len(reply), any(drafts)) == (12, True)
     assert drafts_of(model, drafter, prompt, **GIVEN) == native
 
 
-def test_mtp_of_a_model_that_only_vllm_runs(tiny_model, tmp_path):
-    plain, prompt = tiny_model("glm4_moe"), tiny.prompt(0, 40)
+@pytest.mark.parametrize(("family", "sizes"), [("glm4_moe", {}), ("deepseek_v3", LATENT)])
+def test_mtp_of_a_model_that_only_vllm_runs(tiny_model, tmp_path, family, sizes):
+    from vllm.distributed import destroy_model_parallel
+
+    destroy_model_parallel()  # an earlier test's groups have none for experts
+    plain, prompt = tiny_model(family, **sizes), tiny.prompt(0, 40)
     wanted = tiny.greedy(plain, prompt, 12)
     with torch.no_grad():
         states = tiny.reference(plain).model(torch.tensor([prompt])).last_hidden_state[0].numpy()

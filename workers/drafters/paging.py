@@ -81,12 +81,14 @@ class CachedText:
 
 class DrafterCache:
     def __init__(
-        self, shape: CacheShape, device: Device, options: RuntimeOptions, context: int
-    ) -> None:
+        self, shape: CacheShape, device: Device, options: RuntimeOptions, context: int,
+        draft_rows: int = 0,
+    ) -> None:  # fmt: skip
         self.pool = PagePool(device.cache_tokens(shape.bytes_per_token, 0, options) // PAGE_SIZE)
         self.tensors = PagedCache(shape, self.pool.pages, device.torch)
         # Least recently used first. A request has several texts while it has guessed prefixes.
         self.held: dict[str, list[CachedText]] = {}
+        self._margin = max(_MARGIN, draft_rows)
         self._positions = min(context, self.pool.pages * PAGE_SIZE)
 
     def read(self, request: str) -> int:
@@ -172,8 +174,8 @@ class DrafterCache:
         run out. To make the latter rare, a text that is too long gets only half of the positions.
         """
         needed = min(length, SINK + PAGE_SIZE + window) if window else length
-        if needed + _MARGIN > self._positions or (not window and held.skipped):
-            window = max((self._positions - SINK - PAGE_SIZE - _MARGIN) // 2, 1)
+        if needed + self._margin > self._positions or (not window and held.skipped):
+            window = max((self._positions - SINK - PAGE_SIZE - self._margin) // 2, 1)
         skipped = max(length - SINK - window, 0) // PAGE_SIZE * PAGE_SIZE if window else 0
         more, held.skipped = skipped - held.skipped, skipped
         overruns = length - skipped + held.shift + more + beyond > self._positions

@@ -141,9 +141,22 @@ def test_plan_ranks_layouts_and_says_where_figures_come_from():
     assert "still meets the target on" in output
 
 
+def test_plan_models_eagle3_and_mtp():
+    def accepted(kind):
+        output = command("plan", "--drafter", kind, "--fleet", "H100=1", "--concurrency", 2)
+        assert "trees, with an assumed" in output
+        [row] = [line for line in output.splitlines() if "on the verifiers' cards" in line]
+        return float(row.split()[-2])
+
+    assert 2.5 < accepted("eagle3") < accepted("mtp") < 9
+    with pytest.raises(StartupError, match="--drafter is dflash, eagle3 or mtp here"):
+        command("plan", "--drafter", "medusa")
+
+
 def test_plan_takes_a_profile_and_a_trace(recorded, target, tmp_path):
     table = tmp_path / "mine.parquet"
-    assert "Measured ms" in command("profile", target, "--cache-dir", tmp_path, "--output", table)
+    where = "--cache-dir", tmp_path, "--output", table
+    assert "Measured ms" in command("profile", target, "--seed-seconds", 0, *where)
     assert CostTable.load(table).source == "measured"
     output = command(
         "plan", target, "--fleet", f"{table}=2", "--trace", recorded[0], "--concurrency", 4

@@ -1,5 +1,7 @@
 """EAGLE-3, MTP and DSpark against their references' logits."""
 
+import json
+import re
 from unittest import mock
 
 import numpy as np
@@ -22,6 +24,11 @@ OPTIONS = RuntimeOptions(threads=1, kv_cache_memory_bytes=1 << 20)
 TEXTS = {"a": tiny.prompt(0, 29), "b": tiny.prompt(1, 3), "c": tiny.prompt(2, 20)}
 DEPTHS = {"a": 4, "b": 2, "c": 3}
 SOME_TOKENS = torch.arange(tiny.VOCABULARY)[torch.arange(tiny.VOCABULARY) % 3 > 0]
+MODELOPT = {
+    "eagle_aux_hidden_state_layer_ids": [0, 2, 6], "use_aux_hidden_state": True,
+    "next_layer_regular": True, "parallel_draft_step": 1, "parallel_draft_heads_num_layers": 1,
+}  # fmt: skip
+# Wider than any text here. Below the first level, speculators' windows do not move with the row.
 SLIDING = {
     "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"],
     "use_sliding_window": True, "sliding_window": 64,
@@ -97,9 +104,35 @@ def test_eagle3_in_speculators_layout(deep, tmp_path, layers, options):
     check_through_a_verifier(deep, head.save(tmp_path), head)
 
 
-def test_eagle3_in_the_original_layout_reads_the_default_layers(deep, tmp_path):
-    head = heads.Eagle3(deep, [2, 4, 5], vocabulary=SOME_TOKENS)
-    check_through_a_verifier(deep, head.save_in_the_original_layout(tmp_path), head)
+@pytest.mark.parametrize(
+    ("layers", "config"),
+    [([2, 4, 5], {}), ([1, 3, 7], {"eagle_config": MODELOPT})],
+    ids=["default layers", "SpecForge's and ModelOpt's layers"],
+)
+def test_eagle3_in_the_original_layout(deep, tmp_path, layers, config):
+    head = heads.Eagle3(deep, layers, vocabulary=SOME_TOKENS)
+    check_through_a_verifier(deep, head.save_in_the_original_layout(tmp_path, **config), head)
+
+
+def drafts_after(target, drafter, text, depth):
+    verifier = startup.load_verifier(target, OPTIONS, [drafter])
+    verifier.step(Batch(admit=(Request("a", text, 499),), prefill={"a": 256}))
+    host = startup.load_drafter(drafter, target, OPTIONS)
+    features = verifier.features(FeatureQuery(host.info.features, {"a": range(len(text) - 1)}))
+    call = DraftCall((), (DraftRequest("a", 0, text, Sampling(), depth, 0),), features)
+    return reply_of(host, call).drafts
+
+
+def test_eagle3_keeps_to_its_sliding_window(deep, tmp_path):
+    head = heads.Eagle3(deep, [1], family="qwen3", shape=SLIDING | {"sliding_window": 6})
+    scores = head.logits(TEXTS["a"], []).topk(32).values
+    drafts = drafts_after(deep, head.save(tmp_path), TEXTS["a"], 1)
+    np.testing.assert_allclose(drafts.confidence, scores.softmax(0)[:4], 2e-3)
+
+
+def test_a_wide_tree_fits_near_the_end_of_a_heads_positions(deep, tmp_path):
+    folder = heads.Eagle3(deep, [1], shape={"max_position_embeddings": 256}).save(tmp_path)
+    assert len(drafts_after(deep, f"{folder}:width=8", tiny.prompt(0, 210), 8).forest) == 64
 
 
 @pytest.mark.parametrize(
@@ -125,13 +158,8 @@ def test_dspark_in_the_original_layout(deep, tmp_path):
 
 def test_dflash_in_speculators_layout(deep, tmp_path):
     head = heads.dflash(deep, [1, 6], vocabulary=SOME_TOKENS, block_size=5, shape=SLIDING)
-    folder, text = head.save(tmp_path), TEXTS["a"]
-    verifier = startup.load_verifier(deep, OPTIONS, [folder])
-    verifier.step(Batch(admit=(Request("a", text, 99),), prefill={"a": 99}))
-    host = startup.load_drafter(f"{folder}:extra_nodes=0", deep, OPTIONS)
-    features = verifier.features(FeatureQuery(host.info.features, {"a": range(len(text) - 1)}))
-    call = DraftCall((), (DraftRequest("a", 0, text, Sampling(), 9, 0),), features)
-    drafts, wanted = reply_of(host, call).drafts, [head.logits(text, [0] * n) for n in range(4)]
+    drafts = drafts_after(deep, f"{head.save(tmp_path)}:extra_nodes=0", TEXTS["a"], 9)
+    wanted = [head.logits(TEXTS["a"], [0] * n) for n in range(4)]
     scores, columns = torch.stack(wanted).topk(32)
     assert drafts.forest.token.tolist() == head.tokens[columns[:, 0]].tolist()
     np.testing.assert_allclose(drafts.confidence, scores.softmax(-1)[:, 0], 2e-3)
@@ -160,6 +188,14 @@ def test_mtp_in_the_layer_after_the_last(tiny_model, tmp_path, family):
 def test_mtp_in_qwens_layout(tiny_model, tmp_path, family):
     head = heads.QwenMtp(tiny_model(family), tmp_path)
     head.save(tmp_path)
+    # As published: the text model is a part of a multimodal one.
+    file, text = tmp_path / "model.safetensors", json.loads((tmp_path / "config.json").read_text())
+    nested = {"model_type": family.removesuffix("_text"), "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(nested))
+    inner = "model.language_model."
+    save_file(
+        {re.sub(rf"^({inner}|model\.)", inner, n): w for n, w in load_file(file).items()}, file
+    )
     check_with_the_references_features(head)
 
 

@@ -17,7 +17,7 @@ UNDERSTOOD = {
     "DFlash": _DFLASH | {"selector_rank", "selector_top_k"},
     "DSpark": _DFLASH | {
         "markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov",
-        "confidence_head_alpha", "projector_type",
+        "confidence_head_alpha",
     },
 }  # fmt: skip
 
@@ -51,7 +51,8 @@ class DFlashConfig(HeadConfig):
     @property
     def first_row(self) -> int:
         """The row of a block that predicts the token after the anchor."""
-        return 0 if self.setting("sample_from_anchor", self.kind == "DSpark") else 1
+        by_default = self.kind == "DSpark" and not self.from_speculators  # as vLLM reads them
+        return 0 if self.setting("sample_from_anchor", by_default) else 1
 
     @property
     def target_layers(self) -> tuple[int, ...]:
@@ -83,6 +84,6 @@ class DFlashConfig(HeadConfig):
             window = 0  # as transformers reads Qwen3's config
         if forced and not window:
             raise StartupError(f"{self.checkpoint.name} has use_swa, and no swa_window_size.")
-        by_default = listed and not self.setting("sliding_window_non_causal")
+        by_default = listed and not self.setting("sliding_window_non_causal", self.from_speculators)
         causal = self.setting("is_causal", self.setting("causal", by_default))
         return window if listed or forced else 0, bool(causal)

@@ -9,6 +9,7 @@ from workers.drafters.dflash.config import UNDERSTOOD, DFlashConfig, DFlashOptio
 from workers.drafters.heads.config import kind_of
 from workers.drafters.protocol import Drafter
 from workers.drafters.specs import DrafterShape, DrafterSpec, Target, parse_options
+from workers.errors import StartupError
 from workers.options import RuntimeOptions
 
 if TYPE_CHECKING:
@@ -25,6 +26,14 @@ class DFlashSpec(DrafterSpec):
         parsed = parse_options(known, options, checkpoint.name)
         config = self.config = DFlashConfig(checkpoint, target, kind, parsed)
         config.check(config.target_layers, UNDERSTOOD[kind], parsed.strict)
+        if (
+            config.setting("selector_rank")
+            and config.draft_vocabulary < target.config["vocab_size"]
+        ):
+            raise StartupError(
+                f"{checkpoint.name} has a selector and a reduced vocabulary. dcut runs only one of "
+                "the two. Choose a checkpoint with the target's whole vocabulary."
+            )
         mask, vocabulary = config.setting("mask_token_id"), target.config["vocab_size"]
         if mask is None or not 0 <= mask < config.setting("vocab_size", vocabulary):
             reason = f"its mask_token_id, {mask}, is not in the vocabulary"

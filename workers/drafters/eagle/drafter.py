@@ -23,10 +23,11 @@ class EagleDrafter(HeadDrafter):
         device: Device, options: RuntimeOptions,
     ) -> None:  # fmt: skip
         shape = network.cache_shape(torch.float32 if device.is_cpu else dtype)
-        cache = DrafterCache(shape, device, options, network.config.max_position_embeddings)
+        self._draft_rows = tree.width * max(tree.depth - 1, 1)
+        context = network.config.max_position_embeddings
+        cache = DrafterCache(shape, device, options, context, self._draft_rows)
         super().__init__(feature, cache, device)
         self.network, self.draft_length = network, tree.depth
-        self._draft_rows = tree.width * max(tree.depth - 1, 1)
         self._trees: Trees
         self._max_features: int | None = None  # of one request in a call
         if device.is_cpu:

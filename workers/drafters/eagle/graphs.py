@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from controller.protocol.drafter import MAX_CATCH_UP
 from controller.protocol.drafts import Drafts
 from cost_models.grid import graph_sizes
 from workers.drafters import launching
@@ -28,7 +29,7 @@ from workers.runtime.gpu.static import StaticInputs, TritonAttention
 from workers.runtime.layout import ROOT, Layout
 from workers.sampling.rejection import SUPPORT
 
-GRAPH_ROWS = 1024  # of features in a pass
+GRAPH_ROWS = MAX_CATCH_UP + 256  # of features in a pass; more than a call brings for one request
 _GRAPH_TREES = 64  # in a pass
 
 

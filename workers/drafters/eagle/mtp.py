@@ -113,7 +113,8 @@ def layer_config(target: Checkpoint) -> Any:
 def _dequantise(weights: Weights, target: Checkpoint, dtype: torch.dtype) -> Weights:
     """Widens FP8 weights, which have a scale for each block, each row, or the whole matrix."""
     block = (target.config.get("quantization_config") or {}).get("weight_block_size")
-    for name in [name for name, weight in weights.items() if weight.dtype == torch.float8_e4m3fn]:
+    narrow = [name for name, weight in weights.items() if weight.dtype == torch.float8_e4m3fn]
+    for name in (name for name in narrow if not name.endswith(_SCALES)):
         weight, found = weights[name], [name + end for end in _SCALES if name + end in weights]
         if not found:
             raise StartupError(f"{target.name} has no scale for its FP8 weight {name}.")

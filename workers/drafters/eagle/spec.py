@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _UNDERSTOOD = {
     _LAYER_IDS, "num_aux_hidden_states", "fc_norm", "norm_before_fc", "norm_before_residual",
-    "norm_output",
+    "norm_output", "parallel_draft_heads_num_layers",
 }  # fmt: skip
 _MTP_FEATURE = "mtp"
 
@@ -31,8 +31,11 @@ class Eagle3Spec(DrafterSpec):
         self.options = parse_options(TreeOptions, options, checkpoint.name)
         self.head = HeadConfig(checkpoint, target, "EAGLE-3")
         depth = target.config["num_hidden_layers"]
-        # These count a layer's input, so 0 is the embedding. A tap counts its output.
-        self.layers = [i - 1 for i in self.head.setting(_LAYER_IDS) or (2, depth // 2, depth - 3)]
+        # Ids at the top level name the layers whose inputs it reads, so 0 is the embedding. Under
+        # `eagle_config`, SpecForge and ModelOpt name those whose outputs it reads, as a tap does.
+        inputs = checkpoint.config.get(_LAYER_IDS) or (2, depth // 2, depth - 3)
+        outputs = (checkpoint.config.get("eagle_config") or {}).get(_LAYER_IDS)
+        self.layers: list[int] = outputs or [layer - 1 for layer in inputs]
         self.head.check(self.layers, _UNDERSTOOD, self.options.strict)
 
     @property

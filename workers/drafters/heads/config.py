@@ -12,9 +12,9 @@ from workers.errors import StartupError
 
 Kind = Literal["EAGLE-3", "DFlash", "DSpark"]
 
-_SECTIONS = "transformer_layer_config", "eagle_config", "dflash_config"
+_SECTIONS = "transformer_layer_config", "eagle_config", "dflash_config", "dspark_config"
 _SPECULATORS: dict[str, Kind] = {
-    "eagle3": "EAGLE-3", "dflash": "DFlash", "dspark": "DSpark",
+    "eagle3": "EAGLE-3", "dflash": "DFlash", "dflash2": "DFlash", "dspark": "DSpark",
 }  # fmt: skip
 
 # Keys of every head: those that transformers' Llama and Qwen3 layers read, and then dcut's.
@@ -24,11 +24,13 @@ _UNDERSTOOD = {
     "num_attention_heads", "num_hidden_layers", "num_key_value_heads", "rms_norm_eps",
     "rope_parameters", "rope_scaling", "rope_theta", "sliding_window", "use_sliding_window",
     "vocab_size", "draft_vocab_size", "logit_scale", "num_target_layers", "target_hidden_size",
+    "target_num_hidden_layers",
 }  # fmt: skip
 # Keys that are understood only with this value. Any other key is taken to be off if it is empty.
 _ONLY = {
     "is_neox_style": True, "partial_rotary_factor": 1, "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True, "use_last_layernorm": True, "attention_mode": "gqa",
+    "next_layer_regular": True, "parallel_draft_step": 1, "projector_type": "dspark",
 }  # fmt: skip
 _DESCRIPTIVE = re.compile(
     r"_.*|(bos|eos|pad)_token_id|architectures|auto_map|(torch_)?dtype|use_cache|return_dict|"
@@ -85,7 +87,8 @@ class HeadConfig:
         """Raises unless it suits the target, whose `layers` it reads. Only configs are read."""
         if mismatch := self._mismatch(layers):
             raise self.made_for_another_target(mismatch)
-        if (family := self.setting("model_type", "qwen3")) not in ("llama", "qwen3"):
+        family = self.setting("model_type", "qwen3")
+        if family not in ("llama", "qwen3") and (strict or self.kind == "EAGLE-3"):
             raise StartupError(
                 f"The {self.kind} head {self.checkpoint.name} has layers of the type {family}. "
                 "dcut runs heads whose layers are llama or qwen3."
@@ -106,7 +109,9 @@ class HeadConfig:
         target = self.target.config
         depth, vocabulary = target["num_hidden_layers"], target["vocab_size"]
         width = "target_hidden_size" if self.setting("target_hidden_size") else "hidden_size"
-        pairs = [(width, "hidden_size"), ("num_target_layers", "num_hidden_layers")]
+        pairs = [(width, "hidden_size"), ("target_num_hidden_layers", "num_hidden_layers")]
+        if self.setting("num_target_layers") != len(layers):  # some count the layers that they read
+            pairs.append(("num_target_layers", "num_hidden_layers"))
         # A DSpark head may add its mask token to the vocabulary that it reads.
         if self.setting("mask_token_id", 0) < vocabulary or self.draft_vocabulary > vocabulary:
             pairs.insert(1, ("vocab_size", "vocab_size"))

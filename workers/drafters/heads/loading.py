@@ -44,6 +44,8 @@ def read_head(head: HeadConfig) -> Weights:
                 weights |= load_file(file)
         except (SafetensorError, UnpicklingError, OSError, RuntimeError) as error:
             raise StartupError(f"{file} does not load. Download it again. {error}") from error
+    if "norm.weight" not in weights:  # every head has it, and it gives the head's dtype
+        raise StartupError(f"{head.checkpoint.name} lacks the weight norm.weight.")
     return {
         name.replace("midlayer.", "layers.0.") + ".weight" * name.endswith("codebook"): weight
         for name, weight in weights.items()
