@@ -16,4 +16,4 @@ applications:
       pools:
         verifier: {}
         dflash: {drafter: z-lab/Qwen3-8B-DFlash-b16, beside: verifier}
-        retrieval: {drafter: retrieval, beside: verifier}
+        recycling: {drafter: recycling, beside: verifier}

@@ -34,8 +34,7 @@ VLLM_FAMILIES = {
     "glm4_moe": {**_EXPERTS, "head_dim": 32, "use_qk_norm": True, "attention_bias": True},
     "deepseek_v3": {
         **_EXPERTS, "num_key_value_heads": 6, "q_lora_rank": 24, "kv_lora_rank": 16,
-        "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12, "topk_method": "noaux_tc",
-        "scoring_func": "sigmoid",
+        "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12,
     },
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": {

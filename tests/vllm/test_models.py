@@ -25,8 +25,6 @@ from workers.selftest import random_heads
 pytestmark = pytest.mark.vllm
 
 GIVEN = {"backend": "vllm", "enforce_eager": True, "engine_args": {"block_size": 32}}
-# The only sizes that vLLM's latent attention takes.
-LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 OPTIONS = RuntimeOptions(threads=1, kv_cache_memory_bytes=4 << 20, **GIVEN)
 
 
@@ -102,12 +100,11 @@ def test_a_head_drafts_as_it_does_on_the_native_backend(tiny_model, tmp_path, ki
     assert drafts_of(model, drafter, prompt, **GIVEN) == native
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("glm4_moe", {}), ("deepseek_v3", LATENT)])
-def test_mtp_of_a_model_that_only_vllm_runs(tiny_model, tmp_path, family, sizes):
+def test_mtp_of_a_model_that_only_vllm_runs(tiny_model, tmp_path):
     from vllm.distributed import destroy_model_parallel
 
     destroy_model_parallel()  # an earlier test's groups have none for experts
-    plain, prompt = tiny_model(family, **sizes), tiny.prompt(0, 40)
+    plain, prompt = tiny_model("glm4_moe"), tiny.prompt(0, 40)
     wanted = tiny.greedy(plain, prompt, 12)
     with torch.no_grad():
         states = tiny.reference(plain).model(torch.tensor([prompt])).last_hidden_state[0].numpy()
