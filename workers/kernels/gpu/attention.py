@@ -46,6 +46,7 @@ def attend(
 ) -> None:  # fmt: skip
     """`out` and `query` are [rows, heads, head size]. `keys` and `values` are one layer's."""
     kv_heads, pool, head_size, page_size = keys.shape
+    sinks = None if sinks is None else sinks.float()
     group, dims = query.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_size))
     shape = {"GROUP": group, "HEAD": head_size, "DIMS": dims}
     block_bytes = 2 * shapes.KEY_BLOCK * dims * keys.itemsize
@@ -125,7 +126,7 @@ def _attend(
             WINDOW, CAUSAL, VALUE, PAGE, HEAD,
         )  # fmt: skip
         if sinks is not None:  # as one more key with a value of 0, in a tile's first part
-            sink = tl.load(sinks + head, real, 0.0).to(tl.float32) * _LOG2_E
+            sink = tl.load(sinks + head, real, 0.0) * _LOG2_E
             sink = tl.where(low == 0, sink, 2 * _LOWEST)
             top = tl.maximum(log_total, sink)
             with_sink = top + tl.log2(tl.exp2(log_total - top) + tl.exp2(sink - top))
