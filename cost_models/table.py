@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from cost_models.parquet import read_parquet, write_parquet
 
 FORMAT_VERSION = 1
 _METADATA_KEY = b"dcut.cost_table"
@@ -60,13 +61,7 @@ class CostTable:
     graph_sizes: tuple[int, ...] = ()  # a step's rows are padded up to the next of these sizes
 
     def save(self, path: Path) -> None:
-        """Writes the file atomically, so that no reader sees a partial file."""
-        # Imported late, because the controller only receives tables and does not need pyarrow.
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
         header = {
-            "version": FORMAT_VERSION,
             "node_type": asdict(self.node_type),
             "software": self.software,
             "source": self.source,
@@ -75,24 +70,14 @@ class CostTable:
         columns = dict(
             zip(_COLUMNS, (self.requests, self.tokens, self.context, self.seconds), strict=True)
         )
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        table = pa.table(columns, metadata={_METADATA_KEY: json.dumps(header)})
-        pq.write_table(table, partial, write_page_checksum=True)
-        partial.replace(path)
+        write_parquet(path, _METADATA_KEY, FORMAT_VERSION, header, columns)
 
     @classmethod
     def load(cls, path: Path) -> "CostTable":
         import pyarrow as pa
-        import pyarrow.parquet as pq
 
         try:
-            stored = pq.ParquetFile(path, page_checksum_verification=True).read()
-            header = json.loads(stored.schema.metadata[_METADATA_KEY])
-            if header["version"] != FORMAT_VERSION:
-                raise CostTableError(
-                    f"{path} has format version {header['version']}, "
-                    f"and this release reads version {FORMAT_VERSION}"
-                )
+            stored, header = read_parquet(path, _METADATA_KEY, FORMAT_VERSION, CostTableError)
             requests, tokens, context, seconds = (stored[name].to_numpy() for name in _COLUMNS)
             identity = NodeType(**header["node_type"]), header["software"]
             sizes = tuple(sorted(map(int, header["graph_sizes"])))

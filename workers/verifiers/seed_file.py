@@ -1,16 +1,14 @@
 """The Parquet file that stores a model's seed."""
 
 import hashlib
-import json
-import os
 import re
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from controller.protocol.observations import TOP_TOKENS, Seed
+from cost_models.parquet import read_parquet, write_parquet
 from workers.checkpoints.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
@@ -31,7 +29,6 @@ class SeedFile:
         self._weights, self._vocabulary = weights, target.config["vocab_size"]
 
     def save(self, seed: Seed) -> None:
-        """Writes the file atomically, so that no reader sees a partial file."""
         previous, token = seed.contexts.T.astype(np.int32)
         successors, probabilities = np.hsplit(seed.top_tokens, 2)
         columns = {
@@ -40,12 +37,8 @@ class SeedFile:
             "successors": _lists(successors.astype(np.int32)),
             "probabilities": _lists(probabilities),
         }
-        header = json.dumps({"version": FORMAT_VERSION, "weights": self._weights})
-        table = pa.table(columns, metadata={_METADATA_KEY: header})
-        partial = self.path.with_name(f".{self.path.name}.{os.getpid()}")
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        pq.write_table(table, partial, write_page_checksum=True)
-        partial.replace(self.path)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_parquet(self.path, _METADATA_KEY, FORMAT_VERSION, {"weights": self._weights}, columns)
 
     def load(self) -> Seed:
         return read_seed(self.path, self._weights, self._vocabulary)
@@ -53,13 +46,7 @@ class SeedFile:
 
 def read_seed(path: Path, weights: str, vocabulary: int) -> Seed:
     try:
-        stored = pq.ParquetFile(path, page_checksum_verification=True).read()
-        header = json.loads(stored.schema.metadata[_METADATA_KEY])
-        if header["version"] != FORMAT_VERSION:
-            raise SeedError(
-                f"{path} has format version {header['version']}, "
-                f"and this release reads version {FORMAT_VERSION}"
-            )
+        stored, header = read_parquet(path, _METADATA_KEY, FORMAT_VERSION, SeedError)
         if header["weights"] != weights:
             raise SeedError(f"{path} is the seed of other weights")
         contexts = np.column_stack([stored[name].to_numpy() for name in ("previous", "token")])
